@@ -1,0 +1,154 @@
+"""Tries the runners in order of speed, and logs which one took the model and why."""
+
+import functools
+import logging
+from typing import Any
+
+import torch
+import transformers
+
+from mlserver_llm import host
+from mlserver_llm.backends.transformers import placement, sizing
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.contract import Capabilities, Engine, EngineConfig
+from mlserver_llm.engine.static_batch import StaticBatchEngine
+from mlserver_llm.engine.stepping import PagedRunner, SteppingEngine
+from mlserver_llm.errors import LoadError
+from mlserver_llm.kernels.batch import BLOCK_SIZE
+from mlserver_llm.kernels.native import library
+from mlserver_llm.models import pretrained
+from mlserver_llm.models.base import PagedModel, Unsupported
+from mlserver_llm.models.tuned.config import read_config
+from mlserver_llm.models.tuned.native_decoder import NativeDecoder
+from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
+from mlserver_llm.models.tuned.weights import Weights
+
+logger = logging.getLogger(__name__)
+
+# (max_num_seqs, max_num_batched_tokens). A CPU gains nothing from longer steps, and streams wait.
+_STEP_LIMITS = {"cpu": (64, 256), "cuda": (256, 2048)}
+_STATIC_BATCH_LIMITS = (16, 8192)
+
+
+def build(config: EngineConfig) -> Engine:
+    transformers.logging.disable_progress_bar()
+    builder = _Builder(config)
+    runners = {"tuned": builder.tuned, "hooked": builder.hooked, "generate": builder.generate}
+    reasons = [] if config.runner == "auto" else ["chosen by `runner`"]
+    for name in runners if config.runner == "auto" else [config.runner]:
+        try:
+            engine = runners[name]()
+        except Unsupported as reason:
+            reasons.append(f"not {name}, since {reason}")
+            continue
+        facts = " ".join(f"{key}={value}" for key, value in builder.facts.items())
+        logger.info("runner=%s %s (%s)", name, facts, "; ".join(reasons) or "the Llama family")
+        return engine
+    raise LoadError(
+        f"Model {config.model!r} needs another runner ({reasons[-1]}); set `runner` to 'auto'."
+    )
+
+
+class _Builder:
+    def __init__(self, config: EngineConfig) -> None:
+        self._config = config
+        self._device = placement.choose_device(config.device)
+        self._threads = config.threads or host.usable_cpus()
+        torch.set_num_threads(self._threads)
+        self._checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
+        self._model_config = pretrained.load_config(self._checkpoint, config.trust_remote_code)
+        self._dtype = placement.choose_dtype(config.dtype, self._model_config, self._device)
+        # Checked before the weights are fetched, unless `load_kwargs` may yet change the config.
+        if not config.load_kwargs:
+            self._context()
+        self._files = self._checkpoint.fetch_weights()
+        self.facts: dict[str, object] = {
+            "isa": "none",
+            "device": self._device,
+            "dtype": str(self._dtype).removeprefix("torch."),
+            "threads": self._threads,
+        }
+
+    def tuned(self) -> Engine:
+        if self._config.load_kwargs:
+            raise Unsupported(f"`load_kwargs` has {', '.join(self._config.load_kwargs)}")
+        decoder = read_config(self._model_config)
+        weights = Weights(decoder, self._files, self._dtype, self._device)
+        isa = _choose_isa() if self._device.type == "cpu" else None
+        if isa is None:
+            return self._stepping(TorchDecoder(decoder, weights))
+        model = NativeDecoder(decoder, weights, library.Kernels(isa, self._threads))
+        # torch now only samples, and its idle threads would spin on the kernels' cores.
+        torch.set_num_threads(1)
+        self.facts["isa"] = isa
+        return self._stepping(model)
+
+    def hooked(self) -> Engine:
+        # Imported late: transformers' modelling code costs the tuned runner time and memory.
+        from mlserver_llm.models.hooked import HookedModel
+
+        return self._stepping(HookedModel(self._pretrained))
+
+    def generate(self) -> Engine:
+        from mlserver_llm.models.generate import GenerateModel
+
+        model = GenerateModel(self._pretrained)
+        seqs, budget = self._limits(*_STATIC_BATCH_LIMITS)
+        context = self._context()
+        context = sizing.fit_context(self._config, context, self._config.kv_tokens or context)
+        capabilities = self._capabilities(
+            context, seqs if model.can_batch() else 1, model.continues_prompt
+        )
+        return StaticBatchEngine(model, capabilities, budget)
+
+    @functools.cached_property
+    def _pretrained(self) -> Any:
+        model = pretrained.load_model(
+            self._checkpoint,
+            self._model_config,
+            self._dtype,
+            self._device,
+            self._config.trust_remote_code,
+            self._config.load_kwargs,
+        )
+        self._model_config = model.config
+        return model
+
+    def _stepping(self, model: PagedModel) -> Engine:
+        config, context = self._config, self._context()
+        room = sizing.measure_room(self._device, config.gpu_memory_utilization)
+        seqs, budget = self._limits(*_STEP_LIMITS[self._device.type])
+        blocks = sizing.cache_blocks(config, context, model.kv_bytes_per_token, room)
+        self.facts["kv_tokens"] = capacity = config.kv_tokens or blocks * BLOCK_SIZE
+        capabilities = self._capabilities(
+            sizing.fit_context(config, context, capacity), min(seqs, budget)
+        )
+        runner = PagedRunner(model, blocks, config.enable_prefix_caching)
+        return SteppingEngine(runner, capabilities, budget)
+
+    def _context(self) -> int:
+        return sizing.context_limit(self._config, pretrained.context_length(self._model_config))
+
+    def _limits(self, seqs: int, budget: int) -> tuple[int, int]:
+        seqs = self._config.max_num_seqs or seqs
+        return seqs, self._config.max_num_batched_tokens or max(budget, seqs)
+
+    def _capabilities(self, context: int, seqs: int, continues_prompt: bool = True) -> Capabilities:
+        self.facts |= {"max_model_len": context, "max_num_seqs": seqs}
+        vocab_size = pretrained.text_config(self._model_config).vocab_size
+        return Capabilities(context, vocab_size, seqs, continues_prompt)
+
+
+def _choose_isa() -> str | None:
+    runnable = library.cpu_isas()
+    if not runnable:
+        logger.warning(
+            "The CPU kernels were not built, so plain torch runs the model: it is slower, and a "
+            "seeded answer may vary with the batch. Install a C++17 compiler, then reinstall."
+        )
+    elif runnable[-1] not in library.available_isas():
+        logger.warning(
+            "The %s kernels were not built, so slower ones run. Reinstall with a newer compiler.",
+            runnable[-1],
+        )
+    return library.choose_isa()

@@ -1,0 +1,1 @@
+"""Measures any OpenAI-compatible server on three fixed workloads."""

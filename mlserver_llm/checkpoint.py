@@ -1,0 +1,88 @@
+"""Turns a hub id or a path into a local folder, fetching only the files that will be read."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download
+
+from mlserver_llm.errors import LoadError, summarise
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.py"]
+_SAFETENSORS = "model.safetensors"
+
+
+class Checkpoint:
+    """A model's folder. Its config and tokenizer are there at once, its weights on demand."""
+
+    def __init__(self, name: str, revision: str | None = None, **hub_kwargs: Any) -> None:
+        self.name = name
+        self._hub_kwargs = {"revision": revision, **hub_kwargs}
+        self._is_local = Path(name).is_absolute()
+        self.folder = Path(name) if self._is_local else self._download(_SMALL_FILES)
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """Empty if there is no such file."""
+        path = self.folder / file
+        try:
+            content = json.loads(path.read_bytes()) if path.exists() else {}
+        except (OSError, ValueError) as error:
+            raise LoadError(f"Could not read {path}: {error}.") from error
+        if not isinstance(content, dict):
+            raise LoadError(f"{path} must hold a JSON object.")
+        return content
+
+    def read_config(self) -> dict[str, Any]:
+        if config := self.read_json("config.json"):
+            return config
+        raise LoadError(
+            f"Model {self.name!r} has no config.json; set `model` to a transformers checkpoint, "
+            "by its hub id or its folder."
+        )
+
+    def fetch_weights(self) -> list[Path]:
+        """The safetensors files. Empty for older formats, which only transformers reads."""
+        shards = self.read_json(f"{_SAFETENSORS}.index.json").get("weight_map", {}).values()
+        names = sorted(set(shards)) or [_SAFETENSORS]
+        paths = [self.folder / name for name in names]
+        if not self._is_local and not all(path.exists() for path in paths):
+            self.folder = self._download(names)
+            paths = [self.folder / name for name in names]
+        missing = [path.name for path in paths if not path.exists()]
+        if missing and shards:
+            raise LoadError(f"Model {self.name!r} lacks its shard {missing[0]}; copy it again.")
+        if missing and not self._is_local:
+            self.folder = self._download(["pytorch_model*.bin"])
+        return [] if missing else paths
+
+    def _download(self, patterns: list[str]) -> Path:
+        try:
+            folder = snapshot_download(
+                self.name, allow_patterns=patterns, ignore_patterns=["*/*"], **self._hub_kwargs
+            )
+        except Exception as error:
+            raise LoadError(self._explain(error)) from error
+        return Path(str(folder))
+
+    def _explain(self, error: Exception) -> str:
+        model = f"Model {self.name!r}"
+        if isinstance(error, hub_errors.GatedRepoError):
+            return (
+                f"{model} is gated: accept its terms on huggingface.co, and set HF_TOKEN to a "
+                "token of that account."
+            )
+        if isinstance(error, hub_errors.RevisionNotFoundError):
+            return f"{model} has no revision {self._hub_kwargs['revision']!r}; correct `revision`."
+        refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)
+        if refused or isinstance(error, hub_errors.HFValidationError):
+            return (
+                f"{model} is neither a folder nor a model that the hub will give us: check "
+                "`model` for a typo, or set HF_TOKEN if it is private or gated."
+            )
+        if isinstance(error, hub_errors.LocalEntryNotFoundError):
+            return (
+                f"{model} is not downloaded and the hub can't be reached: check the network and "
+                "HF_HUB_OFFLINE, or set `model` to a local folder."
+            )
+        return f"{model} could not be downloaded ({summarise(error)})."

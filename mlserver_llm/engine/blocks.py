@@ -1,0 +1,112 @@
+"""A paged KV store with a prefix cache. It deals in block numbers; the model holds the memory."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+
+from mlserver_llm.engine.sequence import Sequence
+from mlserver_llm.kernels.batch import BLOCK_SIZE, blocks_for
+
+
+@dataclass
+class _Holding:
+    table: list[int] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)
+    """For each full block so far, a digest of every token up to its end."""
+    committed: int = 0
+
+
+class BlockPool:
+    """A block is held by sequences, or idle with a prefix worth keeping, or free."""
+
+    def __init__(self, blocks: int, share_prefixes: bool = True) -> None:
+        self._share_prefixes = share_prefixes
+        # A stack, so that memory once touched is used again before any more is.
+        self._free = list(reversed(range(blocks)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to evict is first
+        self._holders: Counter[int] = Counter()
+        self._block_by_digest: dict[bytes, int] = {}
+        self._digest_by_block: dict[int, bytes] = {}
+        self._holdings: dict[Sequence, _Holding] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._idle)
+
+    def table(self, sequence: Sequence) -> list[int]:
+        return self._holdings[sequence].table
+
+    def admit(self, sequence: Sequence) -> int | None:
+        holding = _Holding()
+        shareable = (len(sequence.tokens) - 1) // BLOCK_SIZE if self._share_prefixes else 0
+        for index in range(shareable):
+            block = self._block_by_digest.get(_digest(sequence, holding, index))
+            if block is None:
+                break
+            holding.table.append(block)
+        revived = sum(block in self._idle for block in holding.table)
+        if blocks_for(len(sequence.tokens)) - len(holding.table) > self.available - revived:
+            return None
+
+        for block in holding.table:
+            self._idle.pop(block, None)
+            self._holders[block] += 1
+        holding.committed = len(holding.table)
+        self._holdings[sequence] = holding
+        self.reserve(sequence)
+        return holding.committed * BLOCK_SIZE
+
+    def reserve(self, sequence: Sequence) -> bool:
+        table = self.table(sequence)
+        needed = blocks_for(len(sequence.tokens)) - len(table)
+        if needed > self.available:
+            return False
+        table.extend(self._take() for _ in range(needed))
+        return True
+
+    def commit(self, sequence: Sequence) -> None:
+        # Offered before the step runs, so that requests that arrive together share a prefix too.
+        if not self._share_prefixes:
+            return
+        holding = self._holdings[sequence]
+        full = sequence.computed // BLOCK_SIZE
+        for index in range(holding.committed, full):
+            digest, block = _digest(sequence, holding, index), holding.table[index]
+            if self._block_by_digest.setdefault(digest, block) == block:
+                self._digest_by_block[block] = digest
+        holding.committed = full
+
+    def free(self, sequence: Sequence) -> None:
+        # The tail goes idle first, and so is evicted first: a prefix is no use without its head.
+        for block in reversed(self._holdings.pop(sequence).table):
+            self._holders[block] -= 1
+            if self._holders[block] == 0:
+                if block in self._digest_by_block:
+                    self._idle[block] = None
+                else:
+                    self._free.append(block)
+
+    def forget_prefixes(self) -> None:
+        self._free.extend(self._idle)
+        self._idle.clear()
+        self._block_by_digest.clear()
+        self._digest_by_block.clear()
+
+    def _take(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, _ = self._idle.popitem(last=False)
+            del self._block_by_digest[self._digest_by_block.pop(block)]
+        self._holders[block] = 1
+        return block
+
+
+def _digest(sequence: Sequence, holding: _Holding, index: int) -> bytes:
+    # Cryptographic, since a collision would hand one user another's context.
+    if index == len(holding.digests):
+        tokens = array("i", sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
+        previous = holding.digests[-1] if index else b""
+        holding.digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
+    return holding.digests[index]

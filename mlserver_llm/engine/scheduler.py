@@ -1,0 +1,106 @@
+"""Shares each step's token budget among running decodes and chunks of waiting prompts.
+
+The oldest sequence is served first and preempted last, so every sequence finishes.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+
+from mlserver_llm.engine.sequence import Sequence
+from mlserver_llm.engine.store import KVStore, Traits
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """Compute `sequence.tokens[start:end]`."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool
+    """Whether that reaches the last token, whose logits choose the next."""
+
+
+class Scheduler:
+    def __init__(self, store: KVStore, traits: Traits, max_seqs: int, token_budget: int) -> None:
+        self._store, self._traits = store, traits
+        # Every running sequence must get at least a token of each step.
+        self._max_seqs = min(max_seqs, token_budget)
+        self._token_budget = token_budget
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._store.free(sequence)
+        else:
+            self.waiting.remove(sequence)
+
+    def schedule(self) -> list[Work]:
+        """Plans a step, and counts its tokens as computed."""
+        plan = _Plan(self._store, self._token_budget)
+        preempted = self._make_room()
+        prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        decodes = [sequence for sequence in self.running if sequence.uncomputed == 1]
+        if self._traits.mixes_prompts_and_decodes:
+            plan.extend(decodes)
+        plan.extend(prompts)
+        if not preempted:
+            self._admit(plan)
+        if not plan.work:
+            plan.extend(decodes)
+        return plan.work
+
+    def _make_room(self) -> bool:
+        """Gives each running sequence room for its new token. True if that took a preemption."""
+        count, index = len(self.running), 0
+        while index < len(self.running):
+            if self._store.reserve(self.running[index]):
+                index += 1
+            else:
+                youngest = self.running.pop()
+                self._store.free(youngest)
+                youngest.computed = 0
+                self.waiting.appendleft(youngest)
+        return len(self.running) < count
+
+    def _admit(self, plan: "_Plan") -> None:
+        admitted = 0
+        while self.waiting and plan.budget > 0 and len(self.running) < self._max_seqs:
+            sequence = self.waiting[0]
+            whole = not self._traits.chunks_prompts
+            # A prompt that can't be cut may overrun the budget, but only as a step's first.
+            if whole and admitted and len(sequence.tokens) > plan.budget:
+                return
+            cached = self._store.admit(sequence)
+            if cached is None:
+                return
+            sequence.computed = cached
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = min(cached, len(sequence.job.prompt))
+            self.running.append(self.waiting.popleft())
+            plan.add(sequence, whole)
+            admitted += 1
+
+
+class _Plan:
+    def __init__(self, store: KVStore, budget: int) -> None:
+        self._store = store
+        self.budget = budget
+        self.work: list[Work] = []
+
+    def extend(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self.add(sequence)
+
+    def add(self, sequence: Sequence, whole: bool = False) -> None:
+        count = sequence.uncomputed if whole else min(sequence.uncomputed, self.budget)
+        start = sequence.computed
+        sequence.computed += count
+        self.budget -= count
+        self._store.commit(sequence)
+        self.work.append(Work(sequence, start, start + count, samples=sequence.uncomputed == 0))

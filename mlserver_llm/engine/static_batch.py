@@ -1,0 +1,105 @@
+"""Static batches over a blocking `generate`, each row streamed and cancelled on its own."""
+
+import logging
+import queue
+import threading
+
+from torch import Tensor
+
+from mlserver_llm.contract import Capabilities, Event, Job
+from mlserver_llm.engine.sampler import sample
+from mlserver_llm.engine.sequence import Sequence, step_failure
+from mlserver_llm.models.base import LoopingModel
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+# Requests that wait get a place after this many steps, at the cost of computing the prompts again.
+_STEPS_BEFORE_REGROUPING = 128
+
+
+class StaticBatchEngine:
+    def __init__(self, model: LoopingModel, capabilities: Capabilities, token_budget: int) -> None:
+        self.capabilities = capabilities
+        self._model = model
+        self._token_budget = token_budget
+        self._open: dict[int, Sequence] = {}  # in order of arrival
+        self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def submit(self, job: Job) -> None:
+        self._open[job.id] = Sequence(job)
+
+    def cancel(self, job_id: int) -> None:
+        self._open.pop(job_id, None)
+
+    def step(self) -> list[Event]:
+        if not (self._thread and self._thread.is_alive()) and (batch := self._next_batch()):
+            self._thread = threading.Thread(target=self._run, args=(batch,), daemon=True)
+            self._thread.start()
+        try:
+            return self._events.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return []
+
+    def close(self) -> None:
+        self._open.clear()
+        if self._thread:
+            self._thread.join()
+
+    def _input(self, sequence: Sequence) -> list[int]:
+        return list(sequence.tokens if self._model.continues_prompt else sequence.job.prompt)
+
+    def _next_batch(self) -> list[Sequence]:
+        """The oldest jobs, as many as keep the padded prompts within the token budget."""
+        batch: list[Sequence] = []
+        width = 0
+        for sequence in list(self._open.values())[: self.capabilities.max_num_seqs]:
+            width = max(width, len(self._input(sequence)))
+            if batch and width * (len(batch) + 1) > self._token_budget:
+                break
+            batch.append(sequence)
+        return batch
+
+    def _run(self, batch: list[Sequence]) -> None:
+        """Rows that are still open afterwards go on in the next batch."""
+        inputs = [self._input(sequence) for sequence in batch]
+        step = 0
+
+        def choose(logits: Tensor) -> list[int | None]:
+            nonlocal step
+            chosen: list[int | None] = []
+            events = []
+            # Any value will do for a row that is finished, or is only retracing its tokens.
+            drawn = sample(logits.float().clone(), batch).tolist()
+            for sequence, token in zip(batch, drawn, strict=True):
+                if sequence.job.id not in self._open:
+                    chosen.append(None)
+                elif not self._model.continues_prompt and step < sequence.generated:
+                    chosen.append(sequence.tokens[len(sequence.job.prompt) + step])
+                else:
+                    events.append(event := sequence.append(token))
+                    chosen.append(None if event.is_last else token)
+            self._publish(events)
+            step += 1
+            return [None] * len(batch) if self._should_regroup(batch, step) else chosen
+
+        # Finished rows keep moving through positions, so the longest row sets the limit for all.
+        taken = max(map(len, inputs)) if self._model.continues_prompt else 1
+        try:
+            self._model.generate(inputs, self.capabilities.max_model_len - taken, choose)
+        except Exception as error:
+            logger.exception("A batch failed.")
+            self._publish([step_failure(s, error) for s in batch if s.job.id in self._open])
+
+    def _should_regroup(self, batch: list[Sequence], step: int) -> bool:
+        # An encoder-decoder would have to retrace its reply token by token, so it runs on.
+        if step < _STEPS_BEFORE_REGROUPING or not self._model.continues_prompt:
+            return False
+        return not set(self._next_batch()) <= set(batch)
+
+    def _publish(self, events: list[Event]) -> None:
+        for event in events:
+            if event.is_last:
+                self.cancel(event.job)
+        self._events.put(events)

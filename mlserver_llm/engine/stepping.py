@@ -1,0 +1,88 @@
+"""The token scheduler over a step runner: schedule, run, sample, record."""
+
+import logging
+from typing import Protocol
+
+from torch import Tensor
+
+from mlserver_llm.contract import Capabilities, Event, Job
+from mlserver_llm.engine.blocks import BlockPool
+from mlserver_llm.engine.sampler import sample
+from mlserver_llm.engine.scheduler import Scheduler, Work
+from mlserver_llm.engine.sequence import Sequence, step_failure
+from mlserver_llm.engine.store import KVStore, Traits
+from mlserver_llm.kernels.batch import Chunk
+from mlserver_llm.models.base import PagedModel
+
+logger = logging.getLogger(__name__)
+
+
+class StepRunner(Protocol):
+    @property
+    def store(self) -> KVStore: ...
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def run(self, plan: list[Work]) -> Tensor:
+        """One row of float32 logits for each piece of work that samples."""
+
+
+class PagedRunner:
+    traits = Traits()
+
+    def __init__(self, model: PagedModel, blocks: int, share_prefixes: bool) -> None:
+        model.allocate_cache(blocks)
+        self._model = model
+        self.store = BlockPool(blocks, share_prefixes)
+
+    def run(self, plan: list[Work]) -> Tensor:
+        return self._model.forward(
+            [
+                Chunk(
+                    tokens=work.sequence.tokens[work.start : work.end],
+                    position=work.start,
+                    blocks=self.store.table(work.sequence),
+                    logits=int(work.samples),
+                )
+                for work in plan
+            ]
+        )
+
+
+class SteppingEngine:
+    def __init__(self, runner: StepRunner, capabilities: Capabilities, token_budget: int) -> None:
+        self.capabilities = capabilities
+        self.runner = runner
+        self._scheduler = Scheduler(
+            runner.store, runner.traits, capabilities.max_num_seqs, token_budget
+        )
+        self._sequences: dict[int, Sequence] = {}
+
+    def submit(self, job: Job) -> None:
+        self._sequences[job.id] = sequence = Sequence(job)
+        self._scheduler.add(sequence)
+
+    def cancel(self, job_id: int) -> None:
+        if sequence := self._sequences.pop(job_id, None):
+            self._scheduler.remove(sequence)
+
+    def step(self) -> list[Event]:
+        plan = self._scheduler.schedule()
+        sampled = [work.sequence for work in plan if work.samples]
+        try:
+            logits = self.runner.run(plan)
+            tokens = sample(logits, sampled).tolist() if sampled else []
+            events = [s.append(token) for s, token in zip(sampled, tokens, strict=True)]
+        except Exception as error:
+            logger.exception("A model step failed.")
+            self.runner.store.forget_prefixes()
+            events = [step_failure(work.sequence, error) for work in plan]
+        for event in events:
+            if event.is_last:
+                self.cancel(event.job)
+        return events
+
+    def close(self) -> None:
+        for job_id in list(self._sequences):
+            self.cancel(job_id)

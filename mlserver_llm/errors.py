@@ -1,0 +1,30 @@
+"""What can go wrong, by whose move it is. Each message is fit to show to that person."""
+
+
+class LoadError(Exception):
+    """The model can't be served as configured."""
+
+
+class RequestError(Exception):
+    """One request failed. Others are unaffected."""
+
+
+class InvalidRequest(RequestError):
+    """The request is wrong, and would fail again."""
+
+
+class Overloaded(RequestError):
+    """The queue is full."""
+
+
+class TimedOut(RequestError):
+    """The request outlasted `request_timeout_s`."""
+
+
+class EngineError(RequestError):
+    """The engine failed, died or was unloaded."""
+
+
+def summarise(error: BaseException) -> str:
+    """Another library's exception, on one line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]

@@ -1,0 +1,1 @@
+"""All the text work, done once for every backend: a `Request` in, a stream of `Delta`s out."""

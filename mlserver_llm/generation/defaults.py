@@ -1,0 +1,121 @@
+"""Fills in a request's options: from the settings, then from the checkpoint."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.contract import Capabilities, Sampling
+from mlserver_llm.errors import InvalidRequest, LoadError
+from mlserver_llm.generation.options import ALIASES, NOT_SUPPORTED, Options, parse_options
+
+logger = logging.getLogger("mlserver.llm")
+
+_NEUTRAL = Sampling(max_tokens=0)
+_SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(Sampling))
+
+
+def read_configured(default_generate_kwargs: dict[str, Any]) -> Options:
+    try:
+        return parse_options(default_generate_kwargs)
+    except InvalidRequest as error:
+        raise LoadError(f"In `default_generate_kwargs`: {error}") from None
+
+
+class Defaults:
+    def __init__(
+        self,
+        configured: Options,
+        checkpoint: Checkpoint,
+        tokenizer_eos: int | None,
+        capabilities: Capabilities,
+    ) -> None:
+        self._capabilities = capabilities
+        try:
+            self._check(configured)
+        except InvalidRequest as error:
+            raise LoadError(f"In `default_generate_kwargs`: {error}") from None
+        self._levels = configured, self._read_checkpoint(checkpoint, tokenizer_eos)
+        logger.info("Request defaults: %s", _merge(*self._levels).model_dump(exclude_none=True))
+
+    def apply(self, options: Options, fallback_temperature: float) -> Options:
+        self._check(options)
+        levels = options, *self._levels
+        temperature = _temperature(levels, fallback_temperature)
+        return _merge(*levels).model_copy(update={"temperature": temperature})
+
+    def _check(self, options: Options) -> None:
+        for name in self._capabilities.unsupported_options:
+            value, neutral = getattr(options, name), getattr(_NEUTRAL, name)
+            if value not in (None, neutral, [], {}):
+                raise InvalidRequest(f"This model's engine does not support `{name}`.")
+        size = self._capabilities.vocab_size
+        for name in ("logit_bias", "stop_token_ids", "eos_token_id"):
+            if (highest := max(getattr(options, name) or [0])) >= size:
+                raise InvalidRequest(f"`{name}` has token {highest}, but ids end at {size - 1}.")
+
+    def _read_checkpoint(self, checkpoint: Checkpoint, tokenizer_eos: int | None) -> Options:
+        stated = checkpoint.read_json("generation_config.json")
+        stated.setdefault("eos_token_id", checkpoint.read_config().get("eos_token_id"))
+        # Older files hold transformers' own default of 20.
+        stated.pop("max_length", None)
+        parts = []
+        for key, value in stated.items():
+            if key in Options.model_fields or key in ALIASES or key in NOT_SUPPORTED:
+                try:
+                    self._check(part := parse_options({key: value}))
+                    parts.append(part)
+                except InvalidRequest:
+                    logger.warning("The checkpoint's default %s=%r can't be honoured.", key, value)
+        options = _merge(*parts)
+        # Chat checkpoints often name their end-of-turn token only in the tokenizer.
+        eos = {*(options.eos_token_id or ()), tokenizer_eos}
+        usable = [i for i in eos if i is not None and i < self._capabilities.vocab_size]
+        return options.model_copy(update={"eos_token_id": sorted(usable)})
+
+
+def to_sampling(options: Options, prompt_tokens: int, max_model_len: int) -> Sampling:
+    if prompt_tokens >= max_model_len:
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens, but the model's context of {max_model_len} "
+            "must hold the reply too; shorten the prompt."
+        )
+    room = max_model_len - prompt_tokens
+    asked = options.max_tokens or (options.max_length or max_model_len) - prompt_tokens
+    if asked < 1:
+        raise InvalidRequest(
+            f"The prompt has {prompt_tokens} tokens, but `max_length` is {options.max_length}."
+        )
+    values = {name: getattr(options, name) for name in _SAMPLING_FIELDS}
+    values |= {
+        "max_tokens": min(asked, room),
+        "top_k": max(options.top_k or 0, 0),
+        "logit_bias": list((options.logit_bias or {}).items()),
+    }
+    return Sampling(**{name: value for name, value in values.items() if value is not None})
+
+
+def _merge(*levels: Options) -> Options:
+    """The first level to state an option decides it."""
+    values: dict[str, Any] = {}
+    for level in reversed(levels):
+        stated = {name: value for name, value in level if value is not None}
+        if "max_length" in stated:
+            values.pop("max_tokens", None)
+        if "chat_template_kwargs" in stated:
+            below = values.get("chat_template_kwargs", {})
+            stated["chat_template_kwargs"] = below | stated["chat_template_kwargs"]
+        values |= stated
+    return Options.model_construct(**values)
+
+
+def _temperature(levels: tuple[Options, ...], fallback: float) -> float:
+    """A temperature holds unless `do_sample` is false at its own level or a higher one."""
+    do_sample = None
+    for level in levels:
+        do_sample = level.do_sample if do_sample is None else do_sample
+        if do_sample is False:
+            return 0.0
+        if level.temperature is not None:
+            return level.temperature
+    return 1.0 if do_sample else fallback

@@ -1,0 +1,46 @@
+"""Turns ids into text as they arrive, so that the pieces join up to the text of the whole."""
+
+from collections.abc import Sequence
+
+from mlserver_llm.generation.tokenizer import Tokenizer
+
+_INCOMPLETE = "\ufffd"
+_MOST_CONTEXT = 8
+
+
+class Detokenizer:
+    """Decodes a short window, since a token's text depends on the one before it.
+
+    A character whose bytes have not all arrived is held back, and dropped if they never do.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+        self._tokenizer = tokenizer
+        self._window: list[int] = []
+        self._sent = 0  # characters of the window's text
+        # The prompt's end decides whether the first token keeps its leading space.
+        for length in range(1, min(len(prompt), _MOST_CONTEXT) + 1):
+            if self._restart(list(prompt[-length:])):
+                break
+        self._boundary = len(self._window)  # where the last whole character ended
+
+    def push(self, token: int) -> str:
+        if token in self._tokenizer.special_ids:
+            return ""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        whole = text.rstrip(_INCOMPLETE)
+        new = whole[self._sent :]
+        self._sent += len(new)
+        if whole == text:
+            self._restart(self._window[self._boundary :])
+            self._boundary = len(self._window)
+        return new
+
+    def _restart(self, window: list[int]) -> bool:
+        """Moves to `window`, if it is whole text that can stand before the next token."""
+        text = self._tokenizer.decode(window)
+        if not text or text.startswith(_INCOMPLETE):
+            return False
+        self._window, self._sent = window, len(text)
+        return True

@@ -1,0 +1,142 @@
+"""One loaded model, as the wire formats see it."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.contract import Capabilities, Job
+from mlserver_llm.errors import InvalidRequest, LoadError, Overloaded
+from mlserver_llm.generation.defaults import Defaults, read_configured, to_sampling
+from mlserver_llm.generation.detokenizer import Detokenizer
+from mlserver_llm.generation.prompts import Prompter
+from mlserver_llm.generation.reply import Reply
+from mlserver_llm.generation.request import Delta, Request
+from mlserver_llm.generation.tokenizer import Tokenizer
+from mlserver_llm.settings import Settings
+from mlserver_llm.worker.client import Worker
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A request that passed every check, and holds nothing until it is streamed."""
+
+    job: Job
+    stops: list[str]
+
+
+@dataclass(frozen=True)
+class _Text:
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    prompter: Prompter
+
+
+class Generator:
+    def __init__(
+        self,
+        settings: Settings,
+        worker: Worker,
+        capabilities: Capabilities,
+        text: _Text,
+        defaults: Defaults,
+    ) -> None:
+        self.chats = settings.chats
+        self._worker = worker
+        self._capabilities = capabilities
+        self._text = text
+        self._defaults = defaults
+        self._max_queue = settings.values.max_queue
+        self._job_ids = itertools.count()
+
+    @classmethod
+    async def load(cls, settings: Settings) -> "Generator":
+        configured = read_configured(settings.values.default_generate_kwargs)
+        worker = Worker(settings.engine, settings.values.request_timeout_s)
+        try:
+            capabilities, text = await _load_both_sides(worker, settings)
+            eos = text.tokenizer.pretrained.eos_token_id
+            defaults = Defaults(configured, text.checkpoint, eos, capabilities)
+        except BaseException:
+            await worker.close()
+            raise
+        return cls(settings, worker, capabilities, text, defaults)
+
+    @property
+    def healthy(self) -> bool:
+        return self._worker.healthy
+
+    async def prepare(self, request: Request) -> Prepared:
+        """Apart from `stream`, so that a refusal can still choose its HTTP status."""
+        self.check_room()
+        return await asyncio.to_thread(self._prepare, request)
+
+    def check_room(self, requests: int = 1) -> None:
+        self._worker.check_running()
+        places = self._capabilities.max_num_seqs + self._max_queue
+        if requests > places:
+            raise InvalidRequest(f"`prompt` has {requests} rows; send at most {places} at once.")
+        if self._worker.open_jobs + requests > places:
+            raise Overloaded(f"The queue is full (`max_queue` is {self._max_queue}); retry later.")
+
+    async def stream(self, prepared: Prepared) -> AsyncGenerator[Delta, None]:
+        """Closing it cancels the work."""
+        self.check_room()
+        job = prepared.job
+        context = job.prompt if self._capabilities.continues_prompt else ()
+        reply = Reply(job, Detokenizer(self._text.tokenizer, context), prepared.stops)
+        async with aclosing(self._worker.run(job)) as progress:
+            async for events in progress:
+                delta = reply.extend(events)
+                if delta.finish:
+                    break
+                if delta.text:
+                    yield delta
+        # After the close, so that a stop string frees the engine without waiting for the client.
+        yield delta
+
+    async def complete(self, prepared: Prepared) -> Delta:
+        async with aclosing(self.stream(prepared)) as stream:
+            deltas = [delta async for delta in stream]
+        return Delta("".join(delta.text for delta in deltas), deltas[-1].finish)
+
+    async def close(self) -> None:
+        await self._worker.close()
+
+    def _prepare(self, request: Request) -> Prepared:
+        limits = self._capabilities
+        options = self._defaults.apply(request.options, request.fallback_temperature)
+        prompt = self._text.prompter.encode(request, limits.max_model_len)
+        if max(prompt) >= limits.vocab_size:
+            raise InvalidRequest(f"The prompt has token {max(prompt)}, which the model lacks.")
+        sampling = to_sampling(options, len(prompt), limits.max_model_len)
+        job = Job(next(self._job_ids), prompt, sampling, options.eos_token_id or ())
+        return Prepared(job, options.stop or [])
+
+
+async def _load_both_sides(worker: Worker, settings: Settings) -> tuple[Capabilities, _Text]:
+    timeout = settings.values.load_timeout_s
+    engine = asyncio.ensure_future(worker.start())
+    text = asyncio.ensure_future(asyncio.to_thread(_load_text, settings))
+    try:
+        return await asyncio.wait_for(asyncio.gather(engine, text), timeout)
+    except asyncio.TimeoutError:
+        raise LoadError(
+            f"The model did not load within `load_timeout_s` ({timeout:g}); raise it."
+        ) from None
+    finally:
+        engine.cancel()
+        text.cancel()
+
+
+def _load_text(settings: Settings) -> _Text:
+    config = settings.engine
+    checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
+    checkpoint.read_config()  # so that a wrong folder is not blamed on its tokenizer
+    source = (
+        Checkpoint(settings.tokenizer, **config.hub_kwargs) if settings.tokenizer else checkpoint
+    )
+    tokenizer = Tokenizer.load(source, config.trust_remote_code, settings.template)
+    return _Text(checkpoint, tokenizer, Prompter(tokenizer, settings))

@@ -1,0 +1,102 @@
+"""Generation options, under OpenAI's names or transformers'."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.validation import Number, Whole, describe, shorten, suggest
+
+ALIASES = {
+    "max_new_tokens": "max_tokens",
+    "max_completion_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+    "stop_sequences": "stop",
+}
+NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "num_return_sequences": (1,),
+    "num_beams": (1,),
+    "length_penalty": (1,),
+    "typical_p": (1,),
+    "min_length": (0,),
+    "no_repeat_ngram_size": (0,),
+    "bad_words_ids": ([],),
+    "suppress_tokens": ([],),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "echo": (False,),
+    "skip_special_tokens": (True,),
+    "response_format": ({"type": "text"},),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+}
+"""Options that would change the answer, each with the values at which it doesn't."""
+_WITHOUT_EFFECT = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
+    | {"stream", "stream_options", "parallel_tool_calls", "pad_token_id", "use_cache"}
+)
+
+_OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+TokenId = Annotated[Whole, Field(ge=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Penalty = Annotated[Number, Field(ge=-2, le=2)]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class Options(BaseModel):
+    """`None` leaves an option to the level below."""
+
+    model_config = ConfigDict(frozen=True)
+
+    max_tokens: Annotated[Whole, Field(ge=1)] | None = None
+    max_length: Annotated[Whole, Field(ge=2)] | None = None
+    min_tokens: Annotated[Whole, Field(ge=0)] | None = None
+    do_sample: bool | None = None
+    temperature: Annotated[Number, Field(ge=0, le=100)] | None = None
+    top_k: Annotated[Whole, Field(ge=-1)] | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    seed: Annotated[Whole, Field(ge=-(2**63), le=2**64 - 1)] | None = None
+    repetition_penalty: Annotated[Number, Field(ge=0.01, le=100)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    logit_bias: (
+        Annotated[dict[TokenId, Annotated[Number, Field(ge=-100, le=100)]], Field(max_length=4096)]
+        | None
+    ) = None
+    stop: Annotated[list[StopString], Field(max_length=64), _OneOrMany] | None = None
+    stop_token_ids: Annotated[list[TokenId], Field(max_length=1024), _OneOrMany] | None = None
+    eos_token_id: Annotated[list[TokenId], Field(max_length=1024), _OneOrMany] | None = None
+    ignore_eos: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+def parse_options(given: Mapping[str, Any]) -> Options:
+    values: dict[str, Any] = {}
+    spelt: dict[str, str] = {}
+    for key, value in given.items():
+        name = ALIASES.get(key, key)
+        if value is None or name in _WITHOUT_EFFECT or value in NOT_SUPPORTED.get(name, ()):
+            continue
+        if name in NOT_SUPPORTED:
+            raise InvalidRequest(f"The option `{key}` is not supported; leave it out.")
+        if name not in Options.model_fields:
+            hint = suggest(key, [*Options.model_fields, *ALIASES])
+            raise InvalidRequest(f"Unknown option `{shorten(key)}`{hint}")
+        if values.setdefault(name, value) != value and name in spelt:
+            raise InvalidRequest(f"`{spelt[name]}` and `{key}` disagree; give only one.")
+        spelt[name] = key
+    try:
+        options = Options.model_validate(values)
+    except ValidationError as error:
+        message = describe(error)
+        for name, key in spelt.items():
+            message = message.replace(f"`{name}", f"`{key}")
+        raise InvalidRequest(f"Wrong option {message}") from None
+    if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:
+        raise InvalidRequest(f"`{spelt['min_tokens']}` is greater than `{spelt['max_tokens']}`.")
+    return options

@@ -1,0 +1,136 @@
+"""From a request to prompt ids, through the checkpoint's chat template or the settings' own."""
+
+import inspect
+from typing import Any
+
+import jinja2
+
+from mlserver_llm.errors import InvalidRequest, LoadError, summarise
+from mlserver_llm.generation.request import Message, Request
+from mlserver_llm.generation.tokenizer import Tokenizer
+from mlserver_llm.settings import Settings
+from mlserver_llm.validation import shorten
+
+# A checkpoint's template may silently skip a message in any other role.
+_ROLES = ("system", "user", "assistant", "tool", "ipython")
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer, settings: Settings) -> None:
+        self._tokenizer = tokenizer
+        self._template = settings.template
+        self._chats = settings.chats
+        configured = settings.values.default_generate_kwargs.get("chat_template_kwargs") or {}
+        self._variables = settings.template_tokens | configured
+        # Variables go in as keywords, so these would steer transformers, even to another template.
+        keywords = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
+        self._reserved = {*keywords, "self", "conversations", "messages"} - {"kwargs"}
+
+        if self._chats and not (self._template or tokenizer.pretrained.chat_template):
+            raise LoadError(
+                f"Model {settings.engine.model!r} has no chat template: set `model_type` to "
+                "'completions', or name a template file in `prompt_utils.prompt_options.uri`."
+            )
+        if self._chats or self._template:
+            self._check_template()
+
+    def encode(self, request: Request, max_model_len: int) -> list[int]:
+        prompt, variables = request.prompt, request.variables
+        if variables and not self._template:
+            raise InvalidRequest(
+                f"Unknown input `{shorten(next(iter(variables)))}`: only a `prompt_utils` "
+                "template can read other inputs."
+            )
+        if isinstance(prompt, list) and prompt and not self._chats:
+            raise InvalidRequest("This model's `model_type` is 'completions': send a `prompt`.")
+        self._check_size(request, max_model_len)
+        if prompt == "":
+            raise InvalidRequest("The `prompt` is empty.")
+
+        if isinstance(prompt, str) and (self._chats or not self._template):
+            ids = self._tokenizer.encode(prompt, add_special_tokens=True)
+        else:
+            text = self._render_request(request)
+            # A checkpoint's template writes its own BOS; one from the settings may rely on ours.
+            ids = self._tokenizer.encode(text, add_special_tokens=self._template is not None)
+        if not ids:
+            raise InvalidRequest("The `prompt` or `content` has no tokens.")
+        return ids
+
+    def _check_size(self, request: Request, max_model_len: int) -> None:
+        """Refuses, before the costly work, what can't fit even in the longest tokens."""
+        if isinstance(request.prompt, list) and len(request.prompt) > max_model_len:
+            raise InvalidRequest(
+                f"There are {len(request.prompt)} messages, more than the model's context of "
+                f"{max_model_len} tokens holds; send fewer."
+            )
+        characters = _characters(
+            [request.prompt, request.variables, request.options.chat_template_kwargs]
+        )
+        if characters > max_model_len * self._tokenizer.longest_token:
+            raise InvalidRequest(
+                f"The prompt has {characters} characters, far more than the model's context of "
+                f"{max_model_len} tokens holds; shorten it."
+            )
+
+    def _render_request(self, request: Request) -> str:
+        variables = (request.options.chat_template_kwargs or {}) | request.variables
+        if isinstance(request.prompt, str):
+            messages = [{"role": "user", "content": request.prompt}]
+            variables["prompt"] = [request.prompt]
+        else:
+            messages = request.prompt
+        if not messages and not request.variables:
+            raise InvalidRequest("There are no messages: send `role` and `content`.")
+        messages = [self._for_template(message) for message in messages]
+        try:
+            return self._render(*self._tokenizer.as_text([messages, variables]))
+        except InvalidRequest:
+            raise
+        except Exception as error:
+            reason = str(error) if isinstance(error, jinja2.TemplateError) else summarise(error)
+            raise InvalidRequest(f"The chat template refused the messages: {reason}") from None
+
+    def _for_template(self, message: Message) -> Message:
+        role = "system" if message["role"] == "developer" else message["role"]
+        if self._template:
+            return {"type": "text", **message, "role": role}
+        if role not in _ROLES:
+            raise InvalidRequest(
+                f"Unknown `role` {shorten(role)!r}; use 'system', 'user', 'assistant' or 'tool'."
+            )
+        return {**message, "role": role}
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+        variables = self._variables | variables
+        if clashes := sorted(self._reserved & variables.keys()):
+            raise InvalidRequest(f"`{clashes[0]}` can't be the name of a template variable.")
+        # transformers runs every template in Jinja's immutable sandbox.
+        [text] = self._tokenizer.pretrained.apply_chat_template(
+            [messages],
+            chat_template=self._template,
+            add_generation_prompt=True,
+            tokenize=False,
+            **variables,
+        )
+        return str(text)
+
+    def _check_template(self) -> None:
+        try:
+            self._render([{"role": "user", "content": "Hello"}], {})
+        except jinja2.TemplateSyntaxError as error:
+            raise LoadError(
+                f"The chat template has a mistake on line {error.lineno}: {error.message}"
+            ) from None
+        except InvalidRequest as error:
+            raise LoadError(str(error)) from None
+        except Exception:
+            return  # it may need inputs that only a request brings
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0

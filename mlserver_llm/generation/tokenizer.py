@@ -1,0 +1,96 @@
+"""A checkpoint's tokenizer, with a way to keep the markers that a user types as plain text."""
+
+import functools
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from tokenizers import normalizers
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.errors import LoadError, summarise
+
+# Markers are found in the raw text, before it is normalised. This string, put inside one, hides
+# it from that search, and a normaliser then deletes it. It is random so that nobody can type it.
+_HIDER = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+
+
+class Tokenizer:
+    def __init__(self, pretrained: Any, template: str | None = None) -> None:
+        self.pretrained = pretrained
+        # Its own warning about long texts goes by a limit that is not ours.
+        pretrained.model_max_length = 1 << 62
+        self.longest_token = max(map(len, pretrained.get_vocab()))
+        added = pretrained.added_tokens_decoder
+        self.special_ids = frozenset(
+            {*pretrained.all_special_ids, *(i for i, token in added.items() if token.special)}
+        )
+        # Not every marker is flagged as special, but a template names those that it relies on.
+        template = template or str(pretrained.chat_template or "")
+        self._markers = {
+            token.content: i
+            for i, token in added.items()
+            if len(token.content.strip()) > 1
+            and (i in self.special_ids or token.content in template)
+        }
+        longest_first = sorted(self._markers, key=len, reverse=True)
+        self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._hide = functools.cache(self._hidden_form)
+
+        if backend := getattr(pretrained, "backend_tokenizer", None):
+            own = [backend.normalizer] if backend.normalizer is not None else []
+            backend.normalizer = normalizers.Sequence([normalizers.Replace(_HIDER, ""), *own])
+        # The first call resets truncation and padding; later ones only read, so threads can share.
+        self.encode("a")
+
+    @classmethod
+    def load(
+        cls, checkpoint: Checkpoint, trust_remote_code: bool, template: str | None
+    ) -> "Tokenizer":
+        # Imported late: it takes seconds, and the caller is off the event loop.
+        from transformers import AutoTokenizer
+
+        problem = "it has no tokenizer files"
+        try:
+            pretrained = AutoTokenizer.from_pretrained(
+                checkpoint.folder, trust_remote_code=trust_remote_code
+            )
+            # Without its files, a tokenizer comes up with only its special tokens.
+            if len(pretrained) > len(pretrained.added_tokens_decoder) + 1:
+                return cls(pretrained, template)
+        except Exception as error:
+            problem = summarise(error)
+        raise LoadError(
+            f"Could not load a tokenizer from {checkpoint.name!r} ({problem}); set `tokenizer` "
+            "to a model that has it."
+        )
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        ids: list[int] = self.pretrained.encode(text, add_special_tokens=add_special_tokens)
+        bos = self.pretrained.bos_token_id
+        if add_special_tokens and ids[:2] == [bos, bos] and self.encode(text)[:1] == [bos]:
+            return ids[1:]
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
+        return text
+
+    def as_text(self, value: Any) -> Any:
+        """A copy of JSON data whose strings will encode to no marker."""
+        if isinstance(value, str):
+            return self._marker_pattern.sub(lambda match: self._hide(match[0]), value)
+        if isinstance(value, dict):
+            return {self.as_text(key): self.as_text(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.as_text(item) for item in value]
+        return value
+
+    def _hidden_form(self, marker: str) -> str:
+        hidden = marker[0] + _HIDER + marker[1:]
+        ids = self.encode(hidden)
+        if set(ids).isdisjoint(self._markers.values()) and _HIDER[0] not in self.decode(ids):
+            return hidden
+        # This tokenizer finds markers after normalising, so only a visible change will do.
+        return f"{marker[0]} {marker[1:]}"

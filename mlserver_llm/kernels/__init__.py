@@ -1,0 +1,1 @@
+"""Kernels: `reference` in plain torch for any device, and `native` (built from `csrc`) for CPUs."""

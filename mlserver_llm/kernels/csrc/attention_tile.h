@@ -1,0 +1,141 @@
+// Attention for a few queries that share one head's keys and values.
+//
+// A query's scores are all computed before its softmax, lanes are tied to absolute positions,
+// and positions that it may not see get a weight of exactly zero. So its result is the same
+// whichever queries share its tile, and however its prompt was cut into chunks.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "kv_cache.h"
+
+namespace llm {
+
+constexpr int kTileQueries = 6;
+constexpr int kAttentionVectors = kAccumulators / kTileQueries;
+constexpr int kScoreSpan = kAttentionVectors * kLanes;
+
+struct Query {
+  const float* vector;
+  float* out;
+  int begin, end;  // the positions that it sees
+};
+
+// Floats that one query's scores need, for a context of this length.
+constexpr int score_capacity(int context) { return round_up(context, kBlock) + kScoreSpan + kBlock; }
+
+template <class T, int Queries>
+class AttentionTile {
+ public:
+  // `queries` are in order of position. `scores` holds score_capacity() floats for each.
+  AttentionTile(const HeadCache<T>& cache, const Query* queries, float* scores)
+      : cache_(cache), queries_(queries), scores_(scores),
+        begin_(queries[0].begin / kBlock * kBlock), end_(queries[Queries - 1].end),
+        stride_(score_capacity(end_)) {}
+
+  // `cold`: no earlier tile has brought these blocks into the CPU's cache.
+  void run(float scale, bool cold) {
+    for (int position = begin_; position < end_; position += kScoreSpan) {
+      cold ? score<true>(position, scale) : score<false>(position, scale);
+    }
+    for (int q = 0; q < Queries; ++q) softmax(q);
+    int d = 0;
+    for (; d + kScoreSpan <= cache_.width; d += kScoreSpan) mix<kAttentionVectors>(d);
+    for (; d < cache_.size; d += kLanes) mix<1>(d);
+  }
+
+ private:
+  // Past the end, the last vector of keys stands in; softmax() masks what comes of it.
+  const T* keys_at(int position) const {
+    return cache_.key(std::min(position, (end_ - 1) / kLanes * kLanes));
+  }
+
+  template <bool Cold>
+  void score(int position, float scale) {
+    const T *keys[kAttentionVectors], *next_keys[kAttentionVectors];
+    for (int v = 0; v < kAttentionVectors; ++v) {
+      keys[v] = keys_at(position + v * kLanes);
+      next_keys[v] = keys_at(position + v * kLanes + std::max(kScoreSpan, 2 * kBlock));
+    }
+    const int size = cache_.size, to_values = cache_.width * kBlock;
+    Vec sums[Queries][kAttentionVectors] = {};
+    for (int d = 0; d < size; ++d) {
+      Vec k[kAttentionVectors];
+      LLM_UNROLL
+      for (int v = 0; v < kAttentionVectors; ++v) {
+        k[v] = load(keys[v] + d * kBlock);
+        if (Cold && v * kLanes % kBlock == 0) {
+          __builtin_prefetch(next_keys[v] + d * kBlock + d % 2 * (to_values - kBlock), 0, 2);
+        }
+      }
+      LLM_UNROLL
+      for (int q = 0; q < Queries; ++q) {
+        const Vec x = splat(queries_[q].vector[d]);
+        LLM_UNROLL
+        for (int v = 0; v < kAttentionVectors; ++v) sums[q][v] = fma(x, k[v], sums[q][v]);
+      }
+    }
+    LLM_UNROLL
+    for (int q = 0; q < Queries; ++q) {
+      LLM_UNROLL
+      for (int v = 0; v < kAttentionVectors; ++v) {
+        store(scores_ + q * stride_ + position + v * kLanes, sums[q][v] * scale);
+      }
+    }
+  }
+
+  // Leaves the weights unnormalised; mix() divides by their total.
+  void softmax(int q) {
+    float* scores = scores_ + q * stride_;
+    const int end = round_up(end_, kLanes);
+    std::fill(scores + begin_, scores + queries_[q].begin, -INFINITY);
+    std::fill(scores + queries_[q].end, scores + end, -INFINITY);
+    Vec most = splat(-INFINITY), total{};
+    for (int i = begin_; i < end; i += kLanes) most = max(most, load(scores + i));
+    const float peak = max_lane(most);
+    for (int i = begin_; i < end; i += kLanes) {
+      const Vec weight = exp(load(scores + i) - peak);
+      store(scores + i, weight);
+      total += weight;
+    }
+    inverse_totals_[q] = 1.0f / sum_lanes(total);
+  }
+
+  template <int Vectors>
+  void mix(int d) {
+    const int width = cache_.width;
+    Vec sums[Queries][Vectors] = {};
+    for (int block = begin_; block < end_; block += kBlock) {
+      const T* values = cache_.value(block) + d;
+      const int stop = std::min(block + kBlock, end_);
+      for (int position = block; position < stop; ++position, values += width) {
+        Vec value[Vectors];
+        LLM_UNROLL
+        for (int v = 0; v < Vectors; ++v) value[v] = load(values + v * kLanes);
+        LLM_UNROLL
+        for (int q = 0; q < Queries; ++q) {
+          const Vec weight = splat(scores_[q * stride_ + position]);
+          LLM_UNROLL
+          for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
+        }
+      }
+    }
+    LLM_UNROLL
+    for (int q = 0; q < Queries; ++q) {
+      LLM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        const int at = d + v * kLanes;
+        store_first(queries_[q].out + at, sums[q][v] * inverse_totals_[q], cache_.size - at);
+      }
+    }
+  }
+
+  const HeadCache<T> cache_;
+  const Query* const queries_;
+  float* const scores_;
+  const int begin_, end_, stride_;
+  float inverse_totals_[Queries];
+};
+
+}  // namespace llm

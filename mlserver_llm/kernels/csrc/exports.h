@@ -1,0 +1,53 @@
+// The library's C interface. Calls return false, or null, when memory or threads run out.
+#pragma once
+
+#include <exception>
+
+#include "decoder.h"
+
+#define LLM_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace llm {
+
+template <class Body>
+bool guarded(Context* context, Body&& body) {
+  bool succeeded = true;
+  try {
+    body();
+  } catch (const std::exception&) {
+    succeeded = false;
+  }
+  context->pool.rest();
+  return succeeded;
+}
+
+LLM_EXPORT Context* llm_open(int32_t threads) {
+  try {
+    return new Context(threads);
+  } catch (const std::exception&) {
+    return nullptr;
+  }
+}
+
+LLM_EXPORT void llm_close(Context* context) { delete context; }
+
+LLM_EXPORT bool llm_step(Context* context, const Decoder* model, const Batch* batch, float* logits) {
+  return guarded(context, [&] { step(*context, *model, *batch, logits); });
+}
+
+// The step's two kernels on their own, so that each can be held to the reference.
+
+LLM_EXPORT bool llm_linear(Context* context, const Matrix* matrix, const float* values, int32_t rows,
+                           const float* norm, float epsilon, Epilogue epilogue, float* out) {
+  return guarded(context, [&] {
+    linear(*context, *matrix, {values, rows, norm, epsilon}, epilogue, out);
+  });
+}
+
+LLM_EXPORT bool llm_attention(Context* context, const Heads* heads, const Rope* rope,
+                              const AttentionLayer* layer, const Batch* batch, float* qkv,
+                              float* out) {
+  return guarded(context, [&] { Attention(*context, *heads, *rope, *batch).run(*layer, qkv, out); });
+}
+
+}  // namespace llm

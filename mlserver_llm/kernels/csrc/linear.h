@@ -1,0 +1,168 @@
+// Linear layers over packed weights.
+//
+// Vectors run across outputs, so each output is one running sum over the inputs, in their order.
+// No tile shape, thread count or batch changes a bit of it.
+#pragma once
+
+#include <algorithm>
+
+#include "context.h"
+#include "norm.h"
+#include "weight_formats.h"
+
+namespace llm {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kTileRows = kLanes == 16 ? 12 : 6;
+// Staged inputs that one pass over the weights reuses; they should stay in the L2 cache.
+constexpr int kRowBlockBytes = 512 << 10;
+constexpr int kStreamAheadBytes = 4 << 10;
+constexpr int kRowsPerStagingTask = 8;
+
+// Rows of floats, normalised on the way in if `norm` is given.
+struct LinearInput {
+  const float* values;
+  int rows;
+  const float* norm = nullptr;
+  float epsilon = 0;
+};
+
+// Few rows take more of the panel at once, to keep enough sums in flight.
+constexpr int tile_vectors(int rows) {
+  int vectors = kPanelVectors;
+  while (rows * vectors > (vectors > 2 ? kAccumulators - vectors : kAccumulators)) vectors /= 2;
+  return vectors;
+}
+
+template <class F>
+class Linear {
+ public:
+  Linear(const Matrix& matrix, Epilogue epilogue, float* out)
+      : matrix_(matrix), epilogue_(epilogue), out_(out),
+        groups_(ceil_div(matrix.inputs, kGroup)),
+        panel_outputs_(epilogue == kSwiglu ? kPanel / 2 : kPanel) {}
+
+  void run(Context& context, const LinearInput& input) {
+    const int rows = input.rows;
+    stride_ = rows | 1;  // a power of two would map every group to the same cache sets
+    staged_ = context.staged.hold<Inputs>(size_t(stride_) * groups_);
+    context.pool.run(ceil_div(rows, kRowsPerStagingTask), [&](int task, int) {
+      const int end = std::min(rows, (task + 1) * kRowsPerStagingTask);
+      for (int row = task * kRowsPerStagingTask; row < end; ++row) stage(input, row);
+    });
+
+    const int most_rows = std::max<int>(4 * kTileRows, kRowBlockBytes / (groups_ * sizeof(Inputs)));
+    const int block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
+    const int panels = ceil_div(matrix_.outputs, panel_outputs_);
+    context.pool.run(ceil_div(rows, block_rows) * panels, [&](int task, int) {
+      const int first = task / panels * block_rows;
+      multiply_panel(task % panels, first, std::min(block_rows, rows - first));
+    });
+  }
+
+ private:
+  using Weights = typename F::Weights;
+  using Inputs = typename F::Inputs;
+
+  void stage(const LinearInput& input, int row) const {
+    const int size = matrix_.inputs;
+    const float* x = input.values + size_t(row) * size;
+    const float scale = input.norm ? inverse_rms(x, size, input.epsilon) : 1;
+    for (int group = 0; group < groups_; ++group) {
+      Vec values[kGroup / kLanes];
+      LLM_UNROLL
+      for (int v = 0; v < kGroup / kLanes; ++v) {
+        const int at = group * kGroup + v * kLanes;
+        values[v] = load_first(x + at, size - at);
+        if (input.norm) values[v] = values[v] * scale * load_first(input.norm + at, size - at);
+      }
+      F::stage(values, staged_[size_t(group) * stride_ + row]);
+    }
+  }
+
+  void multiply_panel(int panel, int first_row, int rows) const {
+    const Weights* weights = static_cast<const Weights*>(matrix_.weights) + size_t(panel) * groups_;
+    const int tiles = ceil_div(rows, kTileRows);
+    const int passes = tiles * (kPanelVectors / tile_vectors(ceil_div(rows, tiles)));
+    // A single pass streams. Several passes fetch the next panel between them, a share each.
+    Prefetcher ahead{reinterpret_cast<uintptr_t>(weights), uintptr_t(ceil_div(kCacheLine, passes))};
+    ahead.address += passes == 1 ? kStreamAheadBytes : groups_ * sizeof(Weights);
+
+    alignas(kCacheLine) float sums[kTileRows][kPanel];
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int begin = rows * tile / tiles, count = rows * (tile + 1) / tiles - begin;
+      with_constant<kTileRows>(count, [&](auto constant) {
+        multiply_tile<decltype(constant)::value>(weights, first_row + begin, sums, ahead);
+      });
+      for (int row = 0; row < count; ++row) finish(sums[row], panel, first_row + begin + row);
+    }
+  }
+
+  template <int Rows>
+  __attribute__((noinline)) void multiply_tile(const Weights* weights, int first_row,
+                                               float (*result)[kPanel], Prefetcher& shared) const {
+    constexpr int kVectors = tile_vectors(Rows);
+    Prefetcher ahead = shared;
+    for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+      Vec sums[Rows][kVectors] = {};
+      const Inputs* inputs = staged_ + first_row;
+      for (int group = 0; group < groups_; ++group, inputs += stride_) {
+        F::accumulate(sums, weights[group], column, inputs, ahead);
+      }
+      LLM_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        LLM_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(result[row] + column + v * kLanes, sums[row][v]);
+      }
+    }
+    shared = ahead;
+  }
+
+  LLM_INLINE void finish(const float* sums, int panel, int row) const {
+    const auto biased = [&](int column) {
+      const Vec sum = load(sums + column);
+      return matrix_.bias ? sum + load(matrix_.bias + panel * kPanel + column) : sum;
+    };
+    float* out = out_ + size_t(row) * matrix_.outputs + panel * panel_outputs_;
+    const int width = std::min(panel_outputs_, matrix_.outputs - panel * panel_outputs_);
+    for (int column = 0; column < width; column += kLanes) {
+      Vec y = biased(column);
+      if (epilogue_ == kAdd) y += load_first(out + column, width - column);
+      if (epilogue_ == kSwiglu) y = y / (1.0f + exp(-y)) * biased(column + kPanel / 2);
+      store_first(out + column, y, width - column);
+    }
+  }
+
+  const Matrix& matrix_;
+  const Epilogue epilogue_;
+  float* const out_;
+  const int groups_, panel_outputs_;
+  Inputs* staged_ = nullptr;  // [group][row]
+  int stride_ = 0;
+};
+
+inline void linear(Context& context, const Matrix& matrix, const LinearInput& input,
+                   Epilogue epilogue, float* out) {
+  if (input.rows == 0) return;
+  with_weight_format(matrix.format, [&](auto format) {
+    Linear<decltype(format)>(matrix, epilogue, out).run(context, input);
+  });
+}
+
+// Reads embeddings out of a packed matrix, so that a tied output head is stored once.
+inline void embed(Context& context, const Matrix& matrix, const int32_t* tokens, int rows,
+                  float* out) {
+  with_weight_format(matrix.format, [&](auto format) {
+    using F = decltype(format);
+    context.pool.run(rows, [&](int row, int) {
+      const auto* weights = static_cast<const typename F::Weights*>(matrix.weights) +
+                            size_t(tokens[row] / kPanel) * ceil_div(matrix.inputs, kGroup);
+      for (int i = 0; i < matrix.inputs; ++i) {
+        out[size_t(row) * matrix.inputs + i] =
+            F::weight(weights[i / kGroup], i % kGroup, tokens[row] % kPanel);
+      }
+    });
+  });
+}
+
+}  // namespace llm

@@ -1,0 +1,24 @@
+// RMS normalisation.
+#pragma once
+
+#include <cmath>
+
+#include "simd.h"
+
+namespace llm {
+
+inline float inverse_rms(const float* x, int size, float epsilon) {
+  Vec squares{};
+  for (int i = 0; i < size; i += kLanes) {
+    const Vec part = load_first(x + i, size - i);
+    squares = fma(part, part, squares);
+  }
+  return 1.0f / std::sqrt(sum_lanes(squares) / size + epsilon);
+}
+
+inline void normalise(float* x, int size, const float* weight, float epsilon) {
+  const float scale = inverse_rms(x, size, epsilon);
+  for (int i = 0; i < size; ++i) x[i] = x[i] * scale * weight[i];
+}
+
+}  // namespace llm

@@ -1,0 +1,175 @@
+// A vector of floats, and the few operations on it that differ between instruction sets.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#if defined(LLM_AVX512) || defined(LLM_AVX2)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define LLM_INLINE inline __attribute__((always_inline))
+#define LLM_UNROLL _Pragma("GCC unroll 32")
+
+namespace llm {
+
+#if defined(LLM_AVX512)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(LLM_AVX2)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 24;
+#else
+constexpr int kLanes = 4, kAccumulators = 12;
+#endif
+constexpr int kCacheLine = 64;
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+struct Bf16 { uint16_t bits; };
+struct F16 { uint16_t bits; };
+
+template <class T>
+LLM_INLINE T read(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+LLM_INLINE Vec splat(float x) { return x - Vec{}; }
+LLM_INLINE Vec load(const float* from) { return read<Vec>(from); }
+LLM_INLINE void store(float* to, Vec x) { std::memcpy(to, &x, sizeof x); }
+
+template <class Mask>
+LLM_INLINE Vec select(Mask mask, Vec yes, Vec no) {
+  return (Vec)(((Bits)mask & (Bits)yes) | (~(Bits)mask & (Bits)no));
+}
+
+template <class Half>
+LLM_INLINE void store_shorts(Half* to, Bits x) {
+  const Shorts narrow = __builtin_convertvector(x, Shorts);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+#if defined(LLM_AVX512)
+
+LLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+LLM_INLINE Bits load_shorts(const void* from) {
+  return (Bits)_mm512_cvtepu16_epi32(read<__m256i>(from));
+}
+LLM_INLINE Vec load(const F16* from) { return _mm512_cvtph_ps(read<__m256i>(from)); }
+LLM_INLINE void store(F16* to, Vec x) {
+  _mm256_storeu_si256((__m256i*)to, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(LLM_AVX2)
+
+LLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+LLM_INLINE Bits load_shorts(const void* from) {
+  return (Bits)_mm256_cvtepu16_epi32(read<__m128i>(from));
+}
+LLM_INLINE Vec load(const F16* from) { return _mm256_cvtph_ps(read<__m128i>(from)); }
+LLM_INLINE void store(F16* to, Vec x) {
+  _mm_storeu_si128((__m128i*)to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+}
+
+#elif defined(__aarch64__)
+
+LLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+LLM_INLINE Bits load_shorts(const void* from) { return vmovl_u16(read<uint16x4_t>(from)); }
+LLM_INLINE Vec load(const F16* from) { return vcvt_f32_f16(read<float16x4_t>(from)); }
+LLM_INLINE void store(F16* to, Vec x) {
+  const float16x4_t narrow = vcvt_f16_f32(x);
+  std::memcpy(to, &narrow, sizeof narrow);
+}
+
+#else
+
+LLM_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+LLM_INLINE Bits load_shorts(const void* from) {
+  return __builtin_convertvector(read<Shorts>(from), Bits);
+}
+LLM_INLINE Vec load(const F16* from) {
+  const Bits half = load_shorts(from), magnitude = half & 0x7fff;
+  const Vec rebased = (Vec)(magnitude << 13) * 0x1p112f;
+  const Bits not_finite = (Bits)(magnitude >= 0x7c00) & 0x7f800000;
+  return (Vec)((Bits)rebased | not_finite | (half & 0x8000) << 16);
+}
+LLM_INLINE void store(F16* to, Vec x) {
+  const Bits magnitude = (Bits)x & 0x7fffffff;
+  // Beside one half, a float's last place is a float16 subnormal's, so the addition rounds.
+  const Bits subnormal = (Bits)((Vec)magnitude + 0.5f) - 0x3f000000;
+  const Bits normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Bits not_finite = 0x7c00 | ((Bits)(magnitude > 0x7f800000) & 0x200);
+  Vec half = select((Vec)magnitude < 0x1p-14f, (Vec)subnormal, (Vec)normal);
+  half = select(magnitude >= 0x47800000, (Vec)not_finite, half);
+  store_shorts(to, (Bits)half | ((Bits)x >> 16 & 0x8000));
+}
+
+#endif
+
+LLM_INLINE Vec load(const Bf16* from) { return (Vec)(load_shorts(from) << 16); }
+LLM_INLINE void store(Bf16* to, Vec x) {
+  const Bits nearest_even = (Bits)x + 0x7fff + ((Bits)x >> 16 & 1);
+  store_shorts(to, (Bits)select(x == x, (Vec)nearest_even, x) >> 16);
+}
+
+// The first `count` lanes from memory; the rest are zero.
+LLM_INLINE Vec load_first(const float* from, int count) {
+  if (count >= kLanes) return load(from);
+  Vec x{};
+  if (count > 0) std::memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+LLM_INLINE void store_first(float* to, Vec x, int count) {
+  if (count >= kLanes) return store(to, x);
+  if (count > 0) std::memcpy(to, &x, count * sizeof(float));
+}
+
+LLM_INLINE Vec max(Vec a, Vec b) { return select(a > b, a, b); }
+
+LLM_INLINE float sum_lanes(Vec x) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+LLM_INLINE float max_lane(Vec x) {
+  float most = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
+  return most;
+}
+
+// e^x as 2^n e^r with |r| <= ln(2) / 2. Exactly zero below -80, so masked scores add nothing.
+LLM_INLINE Vec exp(Vec x) {
+  constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
+  x = select(x > 88.0f, splat(88.0f), x);
+  const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder));
+  const Vec n = shifted - kRounder;
+  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+  Vec series = splat(1.0f / 720);
+  constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
+  LLM_UNROLL
+  for (const float term : kTerms) series = fma(series, r, splat(term));
+  return select(x < -80.0f, Vec{}, series * (Vec)(((Bits)shifted + 127) << 23));
+}
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+// Calls `body` with `count` (1 to Most) as a constant, so that tiles can live in registers.
+template <int Most, class Body>
+LLM_INLINE void with_constant(int count, Body&& body) {
+  if constexpr (Most > 1) {
+    if (count < Most) return with_constant<Most - 1>(count, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+}  // namespace llm

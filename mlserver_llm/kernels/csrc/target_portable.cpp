@@ -1,0 +1,27 @@
+// The library for any CPU. It is loaded first, to ask which of the others can run.
+#include "exports.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+// 0: portable, 1: AVX2, 2: AVX-512.
+LLM_EXPORT int llm_cpu_level() {
+  const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned a, b, c, d;
+  if (!__get_cpuid(1, &a, &b, &c, &d) || !has(c, bit_FMA | bit_F16C | bit_OSXSAVE)) return 0;
+
+  // The operating system must also save the wide registers.
+  unsigned saved;
+  __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  if (!has(saved, 0x06) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
+
+  constexpr unsigned kVnni = 1u << 11, kBf16 = 1u << 5;
+  if (!has(saved, 0xe6) || !has(c, kVnni) ||
+      !has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
+    return 1;
+  }
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, kBf16) ? 2 : 1;
+}
+#else
+LLM_EXPORT int llm_cpu_level() { return 0; }
+#endif

@@ -1,0 +1,1 @@
+"""Bindings for the C++ kernels in `csrc`, and the memory layouts that they read."""

@@ -1,0 +1,1 @@
+"""The transformers backend's runners: `tuned`, `hooked` and `generate`."""

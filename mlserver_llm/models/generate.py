@@ -1,0 +1,77 @@
+"""Any model that transformers' `generate` can run, with the choice of tokens left to the caller."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from mlserver_llm.models.base import ChooseTokens
+from mlserver_llm.models.pretrained import rope_depends_on_length, text_config
+from mlserver_llm.models.probe import logits_agree, probe_prompts
+
+
+class GenerateModel:
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self.continues_prompt = not model.config.is_encoder_decoder
+        own = model.generation_config
+        self._padding = own.pad_token_id if (own.pad_token_id or -1) > 0 else 0
+        # The checkpoint's sampling defaults and stop ids arrive with each request instead.
+        model.generation_config = GenerationConfig(
+            do_sample=False,
+            pad_token_id=self._padding,
+            bos_token_id=own.bos_token_id,
+            decoder_start_token_id=own.decoder_start_token_id,
+            forced_bos_token_id=own.forced_bos_token_id,
+        )
+
+    def can_batch(self) -> bool:
+        """Whether a padded row beside a longer one gives the logits that it gives alone."""
+        if rope_depends_on_length(self._model.config):
+            return False
+        long, short = probe_prompts(text_config(self._model.config).vocab_size)
+
+        def last_row_logits(prompts: list[list[int]]) -> Tensor:
+            seen: list[Tensor] = []
+
+            def record(logits: Tensor) -> list[int]:
+                seen.append(logits[-1])
+                return [long[len(seen)]] * len(prompts)
+
+            self.generate(prompts, 5, record)
+            return torch.stack(seen[1:])  # the first token may be forced
+
+        alone, padded = last_row_logits([short]), last_row_logits([long, short])
+        return logits_agree(padded, alone, self._model.dtype)
+
+    def generate(self, prompts: Sequence[Sequence[int]], steps: int, choose: ChooseTokens) -> None:
+        width = max(map(len, prompts))
+
+        def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:
+            fills = [[filler] * (width - len(row)) for row in rows]
+            pairs = zip(fills, rows, strict=True)
+            lines = [
+                [*fill, *row] if self.continues_prompt else [*row, *fill] for fill, row in pairs
+            ]
+            return torch.tensor(lines, device=self._model.device)
+
+        chosen: list[int | None] = []
+
+        def force_choice(_: Tensor, logits: Tensor) -> Tensor:
+            chosen[:] = choose(logits)
+            tokens = [[self._padding if token is None else token] for token in chosen]
+            index = torch.tensor(tokens, device=logits.device)
+            return torch.full_like(logits, -torch.inf).scatter_(1, index, 0.0)
+
+        def finished(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.tensor([token is None for token in chosen], device=ids.device)
+
+        self._model.generate(
+            input_ids=padded(prompts, self._padding),
+            attention_mask=padded([[1] * len(prompt) for prompt in prompts], 0),
+            max_new_tokens=steps,
+            logits_processor=[force_choice],
+            stopping_criteria=[finished],
+        )

@@ -1,0 +1,172 @@
+"""A transformers model fed packed rows, with paged attention in place of its own."""
+
+import inspect
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from mlserver_llm.errors import summarise
+from mlserver_llm.kernels.batch import Batch, Chunk
+from mlserver_llm.kernels.reference import LayerCache, Step
+from mlserver_llm.models.base import Unsupported
+from mlserver_llm.models.pretrained import rope_depends_on_length, text_config
+from mlserver_llm.models.probe import logits_agree, probe_prompts
+
+_IMPLEMENTATION = "mlserver_llm"
+# Passed down to every attention function, and of no effect on its result.
+_INERT_ARGUMENTS = frozenset(
+    {"cache_position", "dropout", "logits_to_keep", "position_ids", "return_dict", "use_cache"}
+    | {"output_attentions", "output_hidden_states", "output_router_logits"}
+)
+
+
+class HookedModel:
+    """Raises `Unsupported`, and leaves the model as it was, unless the hook gives its logits."""
+
+    def __init__(self, model: Any) -> None:
+        _check_config(model.config)
+        self._model = model
+        self._device = model.device
+        self._selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
+        self._caches: list[LayerCache] = []
+        self._blocks = 2  # enough for the check
+
+        original = model.config._attn_implementation
+        try:
+            self._install_and_check()
+        except Exception as error:
+            model.set_attn_implementation(original)
+            if isinstance(error, Unsupported):
+                raise
+            raise Unsupported(f"it fails on packed rows ({summarise(error)})") from error
+        self.kv_bytes_per_token = sum(c.keys[0].nbytes + c.values[0].nbytes for c in self._caches)
+
+    def allocate_cache(self, blocks: int) -> None:
+        self._blocks = blocks
+        self._caches = [self._cache_like(cache.keys, cache.values) for cache in self._caches]
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self._forward(batch)[0]
+
+    @torch.no_grad()
+    def _forward(self, batch: Batch) -> tuple[Tensor, list[int | None]]:
+        step = Step(batch, self._device)
+        current = _Pass(self, step)
+        selection = {"logits_to_keep": step.logit_rows} if self._selects_rows else {}
+        token = _current_pass.set(current)
+        try:
+            logits = self._model(
+                input_ids=step.tokens.unsqueeze(0),
+                position_ids=step.positions.unsqueeze(0),
+                use_cache=False,
+                **selection,
+            ).logits.squeeze(0)
+        finally:
+            _current_pass.reset(token)
+        if not self._selects_rows:
+            logits = logits.index_select(0, step.logit_rows)
+        return logits.float(), current.windows
+
+    def cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
+        """Shapes are learnt from the first pass, since configs state them in too many ways."""
+        if layer == len(self._caches):
+            self._caches.append(self._cache_like(key, value))
+        return self._caches[layer]
+
+    def _cache_like(self, key: Tensor, value: Tensor) -> LayerCache:
+        shapes = tuple(key.shape[1:]), tuple(value.shape[1:])
+        return LayerCache.allocate(self._blocks, *shapes, value.dtype, value.device)
+
+    @torch.no_grad()
+    def _install_and_check(self) -> None:
+        model = self._model
+        config = text_config(model.config)
+        first, second = probe_prompts(config.vocab_size)
+        cut = 4
+        # Only the eager implementation is sure to apply all of a model's attention arguments.
+        model.set_attn_implementation("eager")
+        expected = [
+            model(input_ids=torch.tensor([ids], device=self._device)).logits[0, cut:]
+            for ids in (first, second)
+        ]
+
+        model.set_attn_implementation(_IMPLEMENTATION)
+        _, windows = self._forward([Chunk(first[:cut], 0, [1]), Chunk(second[:cut], 0, [0])])
+        if len(windows) < config.num_hidden_layers:
+            raise Unsupported("not every layer attends through transformers' attention interface")
+        # A window that is applied only through a mask would not show in so short a check.
+        if windows != _configured_windows(config, len(windows)):
+            raise Unsupported("its sliding window is not passed to the attention function")
+        got = self.forward(
+            [
+                Chunk(first[cut:], cut, [1], logits=len(first) - cut),
+                Chunk(second[cut:], cut, [0], logits=len(second) - cut),
+            ]
+        )
+        if not logits_agree(got, torch.cat(expected), model.dtype):
+            raise Unsupported("packed rows give other logits than a plain forward pass")
+
+
+def _check_config(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise Unsupported("it is an encoder-decoder")
+    if rope_depends_on_length(config):
+        raise Unsupported("its rope depends on the sequence length")
+    layer_types = set(getattr(text_config(config), "layer_types", None) or ())
+    if others := sorted(layer_types - {"full_attention", "sliding_attention"}):
+        raise Unsupported(f"it has layers of type {others[0]}")
+
+
+def _configured_windows(config: Any, layers: int) -> list[int | None]:
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+@dataclass
+class _Pass:
+    model: HookedModel
+    step: Step
+    windows: list[int | None] = field(default_factory=list)
+    """One for each attention call so far, so its length is the next layer's index."""
+
+
+_current_pass: ContextVar[_Pass] = ContextVar("current_pass")
+
+
+def _paged_attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    *,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    if attention_mask is not None:
+        raise Unsupported("it makes an attention mask of its own")
+    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+        raise Unsupported("its attention is not causal")
+    for name, argument in others.items():
+        if argument is not None and name not in _INERT_ARGUMENTS:
+            raise Unsupported(f"its attention takes the unknown argument {name}")
+
+    current = _current_pass.get()
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    cache = current.model.cache(len(current.windows), key, value)
+    current.windows.append(sliding_window or None)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    out = current.step.attend(cache, query, key, value, scale, sliding_window, softcap, s_aux)
+    return out.unsqueeze(0), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _paged_attention)

@@ -1,0 +1,93 @@
+"""The `MLModel` that MLServer loads."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+from pathlib import Path
+
+from mlserver import MLModel, ModelSettings
+from mlserver.errors import MLServerError, ModelNotReady
+from mlserver.handlers import custom_handler
+from mlserver.types import InferenceRequest, InferenceResponse
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mlserver_llm.errors import LoadError
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.protocols import openai, registry
+from mlserver_llm.protocols.v2 import V2
+from mlserver_llm.settings import Settings
+
+logger = logging.getLogger("mlserver.llm")
+
+
+class LLMRuntime(MLModel):
+    """Serves a large language model, as `parameters.extra` of its settings describes."""
+
+    def __init__(self, settings: ModelSettings) -> None:
+        # Behind MLServer's parallel workers a stream collapses into one chunk.
+        settings.parallel_workers = 0
+        self._generator: Generator | None = None
+        super().__init__(settings)
+
+    @property
+    def ready(self) -> bool:
+        return self._loaded and self._generator is not None and self._generator.healthy
+
+    @ready.setter
+    def ready(self, loaded: bool) -> None:
+        self._loaded = loaded
+
+    async def load(self) -> bool:
+        try:
+            self._generator = await Generator.load(_read_settings(self.settings))
+        except LoadError as error:
+            logger.error("%s", error)
+            raise MLServerError(str(error), 422) from None
+        registry.add(self.name, self._generator)
+        return True
+
+    async def unload(self) -> bool:
+        generator, self._generator = self._generator, None
+        if generator:
+            registry.remove(generator)
+            await generator.close()
+        return True
+
+    async def predict(self, payload: InferenceRequest) -> InferenceResponse:
+        return await self._v2().infer(payload)
+
+    async def predict_stream(
+        self, payloads: AsyncIterator[InferenceRequest]
+    ) -> AsyncIterator[InferenceResponse]:
+        async with aclosing(self._v2().infer_stream(payloads)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    @custom_handler(rest_path="/v1/chat/completions")
+    async def _chat_completions(self, request: Request) -> Response:
+        return await openai.chat_completions(request)
+
+    def _v2(self) -> V2:
+        if self._generator is None:
+            raise ModelNotReady(self.name, self.version)
+        return V2(self._generator, self.name, self.version)
+
+
+def _read_settings(settings: ModelSettings) -> Settings:
+    if settings.max_batch_size > 1 and settings.max_batch_time > 0:
+        raise LoadError(
+            "MLServer's adaptive batching would merge conversations; remove `max_batch_size` and "
+            "`max_batch_time`, since this runtime batches by itself."
+        )
+    folder = Path(settings._source).parent if settings._source else Path()
+    parameters = settings.parameters
+    uri = parameters.uri if parameters else None
+    return Settings(
+        extra=(parameters.extra if parameters else None) or {},
+        folder=folder,
+        # MLServer fills in the settings' folder, relative to where it runs and not to that folder.
+        uri=None if uri and Path(uri) == folder else uri,
+        # Seldon's list of keys isn't fully public, so its users' unknown ones only get a warning.
+        strict=not settings.implementation_.startswith("mlserver_llm_local."),
+    )

@@ -1,0 +1,250 @@
+"""`parameters.extra` of `model-settings.json`, typed."""
+
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from mlserver_llm.backends import BACKENDS
+from mlserver_llm.contract import EngineConfig
+from mlserver_llm.errors import LoadError
+from mlserver_llm.validation import Number, Whole, describe, suggest
+
+logger = logging.getLogger("mlserver.llm")
+
+_SPELLINGS = {
+    "fp32": "float32",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "half": "float16",
+    "gpu": "cuda",
+}
+# Keys of other backends and features, with the value at which each asks for nothing.
+_NOT_SUPPORTED = {
+    "quantization": None,
+    "quantization_mode": None,
+    "kv_cache_dtype": "auto",
+    "tensor_parallel_size": 1,
+    "pipeline_parallel_size": 1,
+    "speculative": None,
+    "python": None,
+    "url": None,
+}
+# `from_pretrained` keywords that are settings here, or that concern only the download.
+_LOAD_KWARGS_SETTINGS = {
+    "dtype": "dtype",
+    "torch_dtype": "dtype",
+    "revision": "revision",
+    "trust_remote_code": "trust_remote_code",
+}
+_HUB_KWARGS = ("token", "cache_dir", "local_files_only")
+
+
+def _respell(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    word = value.strip().lower().removeprefix("torch.")
+    return _SPELLINGS.get(word, word)
+
+
+_Word = BeforeValidator(_respell)
+Count = Annotated[Whole, Field(ge=1)]
+Seconds = Annotated[Number, Field(gt=0)]
+ModelType = Annotated[Literal["chat.completions", "completions"], _Word]
+
+
+class _Section(BaseModel):
+    # Unknown keys are kept, to be reported with a suggestion.
+    model_config = ConfigDict(extra="allow", protected_namespaces=(), coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {key: value for key, value in values.items() if value is not None}
+
+
+class ModelSettings(_Section):
+    model: str | None = None
+    tokenizer: str | None = None
+    revision: str | None = None
+    trust_remote_code: bool = False
+    device: Annotated[str, _Word] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
+    runner: Annotated[Literal["auto", "tuned", "hooked", "generate"], _Word] = "auto"
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    max_model_len: Annotated[Whole, Field(ge=2)] | None = None
+    max_tokens: Whole = -1
+    max_num_seqs: Count | None = None
+    max_num_batched_tokens: Count | None = None
+    enable_prefix_caching: bool = True
+    gpu_memory_utilization: Annotated[Number, Field(gt=0, le=1)] = 0.9
+    load_kwargs: dict[str, Any] = {}
+    default_generate_kwargs: dict[str, Any] = {}
+    max_queue: Annotated[Whole, Field(ge=0)] = 1024
+    request_timeout_s: Seconds = 600
+    load_timeout_s: Seconds = 3600
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_and_screen(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        values = dict(values)
+        for key, neutral in _NOT_SUPPORTED.items():
+            value = values.pop(key, None)
+            if value is not None and value != neutral and _respell(value) != str(neutral).lower():
+                raise ValueError(f"the transformers backend does not support `{key}`; remove it")
+        if isinstance(values.get("load_kwargs"), dict):
+            values["load_kwargs"] = load_kwargs = dict(values["load_kwargs"])
+            for keyword, key in _LOAD_KWARGS_SETTINGS.items():
+                if keyword in load_kwargs:
+                    values[key] = load_kwargs.pop(keyword)
+        return values
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+            raise ValueError("Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        return device
+
+    @field_validator("max_tokens")
+    @classmethod
+    def _usable_capacity(cls, tokens: int) -> int:
+        if tokens != -1 and tokens < 2:
+            raise ValueError("Input should be the KV cache's capacity in tokens, or -1")
+        return tokens
+
+
+class PromptOptions(_Section):
+    uri: str
+    tokens: dict[str, str] = {}
+    type: Annotated[Literal["jinja"], _Word] = "jinja"
+
+
+class PromptUtils(_Section):
+    prompt_options: PromptOptions | None = None
+    model_type: ModelType | None = None
+    tensor_name_outputs: Any = None
+    """Accepted and unused, as in Seldon's runtime."""
+
+
+class Config(_Section):
+    model_type: ModelType = "chat.completions"
+    model_settings: ModelSettings = ModelSettings()
+    prompt_utils: PromptUtils | None = None
+
+
+class Extra(_Section):
+    backend: Annotated[str, _Word] = "transformers"
+    config: Config = Config()
+    prompt_utils: PromptUtils | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_backend(cls, values: Any) -> Any:
+        # First, since another backend's keys would otherwise be blamed.
+        backend = _respell(values.get("backend") or BACKENDS[0])
+        if backend not in BACKENDS:
+            raise LoadError(
+                f"There is no backend {backend!r}; set `backend` to {_either(BACKENDS)}."
+            )
+        return values
+
+
+class Settings:
+    """One model's settings, checked, with paths resolved against the settings file's folder."""
+
+    def __init__(
+        self, extra: dict[str, Any], folder: Path, uri: str | None = None, strict: bool = True
+    ) -> None:
+        try:
+            parsed = Extra.model_validate(extra)
+        except ValidationError as error:
+            raise LoadError(f"Wrong setting {describe(error)}") from None
+        for problem in _unknown_keys(parsed):
+            if strict:
+                raise LoadError(problem)
+            logger.warning("%s It is ignored.", problem)
+
+        self.values = values = parsed.config.model_settings
+        model = _locate(values.model or uri or ".", folder, "model")
+        self.tokenizer = (
+            _locate(values.tokenizer, folder, "tokenizer") if values.tokenizer else None
+        )
+        self.engine = _engine_config(parsed.backend, model, values)
+
+        prompt_utils = parsed.config.prompt_utils or parsed.prompt_utils or PromptUtils()
+        self.chats = (prompt_utils.model_type or parsed.config.model_type) == "chat.completions"
+        options = prompt_utils.prompt_options
+        self.template = _read_template(folder, options.uri) if options else None
+        self.template_tokens = options.tokens if options else {}
+
+
+def _engine_config(backend: str, model: str, values: ModelSettings) -> EngineConfig:
+    load_kwargs = dict(values.load_kwargs)
+    hub_kwargs = {key: load_kwargs.pop(key) for key in _HUB_KWARGS if key in load_kwargs}
+    same_name = EngineConfig.__dataclass_fields__.keys() - {"model", "load_kwargs"}
+    return EngineConfig(
+        backend=backend,
+        model=model,
+        kv_tokens=None if values.max_tokens == -1 else values.max_tokens,
+        hub_kwargs=hub_kwargs,
+        load_kwargs=load_kwargs,
+        **values.model_dump(include=same_name & ModelSettings.model_fields.keys()),
+    )
+
+
+def _unknown_keys(section: _Section, path: str = "extra") -> Iterator[str]:
+    fields = type(section).model_fields
+    for key in section.model_extra or ():
+        if key in ModelSettings.model_fields:
+            yield f"`{key}` is in `{path}`, but belongs in `extra.config.model_settings`."
+        elif key in Config.model_fields:
+            yield f"`{key}` is in `{path}`, but belongs in `extra.config`."
+        # Seldon Core 2 adds strings of its own at the top level.
+        elif path != "extra" or not isinstance(getattr(section, key), str):
+            yield f"Unknown setting `{key}` in `{path}`{suggest(key, fields)}"
+    for name in fields:
+        if isinstance(child := getattr(section, name), _Section):
+            yield from _unknown_keys(child, f"{path}.{name}")
+
+
+def _locate(name: str, folder: Path, key: str) -> str:
+    """An absolute path if `name` is a folder or is written like one; otherwise a hub id."""
+    name = name.strip()
+    path = (folder / Path(name.removeprefix("file://")).expanduser()).resolve()
+    if path.is_dir():
+        return str(path)
+    if path.exists() or name.startswith((".", "/", "~", "file://")):
+        raise LoadError(f"`{key}` is {name!r}, but {path} is not a folder; correct the path.")
+    return name
+
+
+def _read_template(folder: Path, uri: str) -> str:
+    path = folder / Path(uri).expanduser()
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise LoadError(
+            f"`prompt_options.uri` must name a UTF-8 template file, but {path} can't be read "
+            f"({error})."
+        ) from None
+
+
+def _either(names: tuple[str, ...]) -> str:
+    return " or ".join(map(repr, names))

@@ -1,0 +1,28 @@
+"""The messages between server and worker: one JSON array to a line, `[kind, body]`.
+
+To the worker: `load` once, then `submit` and `cancel`.
+From it: `ready` or `failed` once, `events` for each step, and `log` at any time.
+"""
+
+import json
+from typing import Any
+
+from mlserver_llm.contract import Job, Sampling
+
+
+def encode(kind: str, body: Any) -> bytes:
+    """The contract's dataclasses go as objects of their fields."""
+    return json.dumps([kind, body], default=vars, separators=(",", ":")).encode() + b"\n"
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._partial = b""
+
+    def feed(self, data: bytes) -> list[tuple[str, Any]]:
+        *lines, self._partial = (self._partial + data).split(b"\n")
+        return [(kind, body) for kind, body in map(json.loads, lines)]
+
+
+def to_job(fields: dict[str, Any]) -> Job:
+    return Job(**{**fields, "sampling": Sampling(**fields["sampling"])})

@@ -1,0 +1,3 @@
+from mlserver_llm import LLMRuntime as Local
+
+__all__ = ["Local"]

@@ -1,0 +1,37 @@
+"""Builds the CPU kernels: one plain shared library for each instruction set.
+
+Separate libraries keep code compiled for a newer CPU from being linked into the path of an
+older one. Each is optional, so the package installs without a compiler, or with an old one.
+"""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+
+SOURCES = Path("mlserver_llm/kernels/csrc")
+# Without contraction, every copy of a loop rounds alike, whatever the batch that selected it.
+FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "bf16", "vnni"))]
+
+targets = {"portable": []}
+if platform.machine().lower() in ("x86_64", "amd64"):
+    targets |= {"avx2": AVX2, "avx512": AVX512}
+
+setup(
+    ext_modules=[
+        Extension(
+            f"mlserver_llm.kernels._cpu_{isa}",
+            sources=[str(SOURCES / f"target_{isa}.cpp")],
+            depends=sorted(map(str, SOURCES.glob("*.h"))),
+            extra_compile_args=FLAGS + isa_flags,
+            extra_link_args=["-pthread"],
+            language="c++",
+            optional=True,
+            py_limited_api=True,
+        )
+        for isa, isa_flags in targets.items()
+    ],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)
