@@ -90,6 +90,8 @@ def serve(engine: Engine, server: Server) -> None:
 
 def _load(server: Server) -> Engine | None:
     [(_, config)] = server.receive(wait=True)
+    # Collections during the imports find nothing, and take over a second.
+    gc.disable()
     try:
         engine = build_engine(EngineConfig(**config))
     except LoadError as error:
@@ -100,7 +102,9 @@ def _load(server: Server) -> Engine | None:
         server.send("failed", f"The engine failed to load ({summarise(error)})")
         return None
     # A full collection would otherwise walk every object of torch's in mid-stream.
+    gc.collect()
     gc.freeze()
+    gc.enable()
     server.send("ready", engine.capabilities)
     return engine
 

@@ -73,10 +73,10 @@ class _Builder:
         if self._config.load_kwargs:
             raise Unsupported(f"`load_kwargs` has {', '.join(self._config.load_kwargs)}")
         decoder = read_config(self._model_config)
-        weights = Weights(decoder, self._files, self._dtype, self._device)
+        weights = Weights(decoder, self._files, self._dtype)
         isa = _choose_isa() if self._device.type == "cpu" else None
         if isa is None:
-            return self._stepping(TorchDecoder(decoder, weights))
+            return self._stepping(TorchDecoder(decoder, weights, self._device))
         model = NativeDecoder(decoder, weights, library.Kernels(isa, self._threads))
         # torch now only samples, and its idle threads would spin on the kernels' cores.
         torch.set_num_threads(1)

@@ -3,8 +3,10 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 
 from mlserver_llm.kernels.batch import BLOCK_SIZE
@@ -21,10 +23,10 @@ class Arena:
     """
 
     def __init__(self) -> None:
-        self._regions: list[torch.Tensor] = []
+        self._regions: list[Tensor] = []
         self._rest = torch.empty(0, dtype=torch.uint8)
 
-    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._rest):
             region = mmap.mmap(-1, max(size, _REGION_BYTES), flags=mmap.MAP_PRIVATE)
@@ -35,36 +37,49 @@ class Arena:
         taken, self._rest = self._rest[:size], self._rest[_round_up(size, _CACHE_LINE) :]
         return taken.view(dtype).view(shape)
 
-    def floats(self, values: torch.Tensor | None) -> int | None:
+    def floats(self, values: Tensor | None) -> int | None:
         """The address of a float32 copy."""
         if values is None:
             return None
         return self.zeros(tuple(values.shape), torch.float32).copy_(values).data_ptr()
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> abi.Matrix:
-        """Packs a linear layer's `[outputs, inputs]` weight, in its own dtype."""
-        return self._pack(weight, bias, outputs=len(weight))
+    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> abi.Matrix:
+        """Packs `[outputs, inputs]` weights, one after another, as one layer of their dtype."""
+        if any(len(part) % abi.PANEL for part in parts[:-1]):
+            parts = [torch.cat(list(parts))]
+        outputs = sum(map(len, parts))
+        matrix, panels, biases = self._panels(parts[0], outputs, abi.PANEL, bias is not None)
+        first = 0
+        for part in parts:
+            first += _fill(panels[first:], _lanes(part))
+        if bias is not None:
+            _fill(biases, bias[:, None])
+        return matrix
 
-    def gated_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> abi.Matrix:
-        """Packs gate rows followed by up rows, so that each panel has both halves of a SwiGLU."""
-        paired_bias = None if bias is None else _pair_halves(bias[:, None])[:, 0]
-        return self._pack(_pair_halves(weight), paired_bias, outputs=len(weight) // 2)
+    def gated_matrix(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> abi.Matrix:
+        """Packs both halves of a SwiGLU into each panel. `bias` is the gate's, then the up's."""
+        matrix, panels, biases = self._panels(gate, len(gate), abi.PANEL // 2, bias is not None)
+        for half, weight in zip(panels.chunk(2, dim=2), (gate, up), strict=True):
+            _fill(half, _lanes(weight))
+        if bias is not None:
+            for half, values in zip(biases.chunk(2, dim=2), bias.chunk(2), strict=True):
+                _fill(half, values[:, None])
+        return matrix
 
     def kv_cache(self, blocks: int, heads: int, head_size: int, dtype: torch.dtype) -> int:
         """The address of one layer's cache."""
         return self.zeros((blocks, heads, 2, BLOCK_SIZE, head_width(head_size)), dtype).data_ptr()
 
-    def _pack(self, weight: torch.Tensor, bias: torch.Tensor | None, outputs: int) -> abi.Matrix:
-        rows, inputs = weight.shape
-        if rows % abi.PANEL or inputs % abi.GROUP:
-            weight = pad(weight, (0, -inputs % abi.GROUP, 0, -rows % abi.PANEL))
-        lanes = weight.view(torch.int32) if weight.dtype == torch.bfloat16 else weight
-        panels = lanes.unflatten(0, (-1, abi.PANEL)).transpose(1, 2)
-        packed = self.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
-        padded_bias = None if bias is None else pad(bias, (0, -rows % abi.PANEL))
-        return abi.Matrix(
-            packed.data_ptr(), self.floats(padded_bias), abi.FORMATS[weight.dtype], inputs, outputs
-        )
+    def _panels(
+        self, like: Tensor, outputs: int, outputs_per_panel: int, biased: bool
+    ) -> tuple[abi.Matrix, Tensor, Tensor]:
+        """An empty matrix, with its weights and biases as `[panels, lanes, columns]`."""
+        count, inputs, lanes = -(-outputs // outputs_per_panel), like.shape[1], _lanes(like[:1])
+        panels = self.zeros((count, lanes.shape[1], abi.PANEL), lanes.dtype)
+        biases = self.zeros((count if biased else 0, 1, abi.PANEL), torch.float32)
+        bias = biases.data_ptr() if biased else None
+        matrix = abi.Matrix(panels.data_ptr(), bias, abi.FORMATS[like.dtype], inputs, outputs)
+        return matrix, panels, biases
 
 
 def head_width(head_size: int) -> int:
@@ -76,9 +91,18 @@ def _round_up(value: int, step: int) -> int:
     return value + -value % step
 
 
-def _pair_halves(rows: torch.Tensor) -> torch.Tensor:
-    half_panel = abi.PANEL // 2
-    halves = rows.unflatten(0, (2, -1))
-    if short := -halves.shape[1] % half_panel:
-        halves = pad(halves, (0, 0, 0, short))
-    return halves.unflatten(1, (-1, half_panel)).transpose(0, 1).flatten(0, 2)
+def _lanes(weight: Tensor) -> Tensor:
+    """Rows of whole groups, in the units that a vector lane holds: bfloat16 goes in pairs."""
+    if short := -weight.shape[1] % abi.GROUP:
+        weight = pad(weight, (0, short))
+    return weight.view(torch.int32) if weight.dtype == torch.bfloat16 else weight
+
+
+def _fill(panels: Tensor, rows: Tensor) -> int:
+    """Turns rows into the panels' columns, with no copy between. Returns the panels filled."""
+    width = panels.shape[2]
+    whole, rest = divmod(len(rows), width)
+    panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
+    if rest:
+        panels[whole, :, :rest] = rows[-rest:].T
+    return whole

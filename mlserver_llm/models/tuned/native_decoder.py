@@ -15,7 +15,7 @@ class NativeDecoder:
         self._config, self._dtype, self._kernels = config, weights.dtype, kernels
         self._arena = arena = Arena()
         # The largest tensors go first, while there is most room for their passing copies.
-        embedding = arena.matrix(weights.embedding())
+        embedding = arena.matrix([weights.embedding()])
         head = self._pack_head(weights) or embedding
         self._layers = (abi.Layer * len(config.layers))(
             *(self._pack(weights.layer(index), spec) for index, spec in enumerate(config.layers))
@@ -51,21 +51,22 @@ class NativeDecoder:
 
     def _pack_head(self, weights: Weights) -> abi.Matrix | None:
         head = weights.head()
-        return None if head is None else self._arena.matrix(head)
+        return None if head is None else self._arena.matrix([head])
 
     def _pack(self, layer: LayerWeights, spec: LayerConfig) -> abi.Layer:
-        arena = self._arena
+        arena, parts = self._arena, layer.gate_up.parts
+        gate, up = parts[0].chunk(2) if self._config.fused_projections else parts
         return abi.Layer(
             attention_norm=arena.floats(layer.attention_norm),
-            qkv=arena.matrix(layer.qkv.weight, layer.qkv.bias),
+            qkv=arena.matrix(layer.qkv.parts, layer.qkv.bias),
             attention=abi.AttentionLayer(
                 query_norm=arena.floats(layer.query_norm),
                 key_norm=arena.floats(layer.key_norm),
                 window=spec.window or 0,
                 rotates=spec.rotates,
             ),
-            output=arena.matrix(layer.output.weight, layer.output.bias),
+            output=arena.matrix(layer.output.parts, layer.output.bias),
             mlp_norm=arena.floats(layer.mlp_norm),
-            gate_up=arena.gated_matrix(layer.gate_up.weight, layer.gate_up.bias),
-            down=arena.matrix(layer.down.weight, layer.down.bias),
+            gate_up=arena.gated_matrix(gate, up, layer.gate_up.bias),
+            down=arena.matrix(layer.down.parts, layer.down.bias),
         )

@@ -1,5 +1,7 @@
 """The decoder on the torch reference: for GPUs, and for CPUs without the native kernels."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
@@ -7,19 +9,18 @@ from torch.nn.functional import embedding, linear
 from mlserver_llm.kernels.batch import Batch
 from mlserver_llm.kernels.reference import LayerCache, Step, rms_norm, rotate, rotations, swiglu
 from mlserver_llm.models.tuned.config import DecoderConfig
-from mlserver_llm.models.tuned.weights import Linear, Weights
+from mlserver_llm.models.tuned.weights import LayerWeights, Linear, Weights
 
 
 class TorchDecoder:
-    def __init__(self, config: DecoderConfig, weights: Weights) -> None:
-        self._config = config
-        self._dtype, self._device = weights.dtype, weights.device
-        self._embedding = weights.embedding()
+    def __init__(self, config: DecoderConfig, weights: Weights, device: torch.device) -> None:
+        self._config, self._dtype, self._device = config, weights.dtype, device
+        self._embedding = self._place(weights.embedding())
         head = weights.head()
-        self._head = self._embedding if head is None else head
-        self._layers = [weights.layer(index) for index in range(len(config.layers))]
-        self._final_norm = weights.final_norm()
-        self._frequencies = config.rope_frequencies.to(self._device)
+        self._head = self._embedding if head is None else self._place(head)
+        self._layers = [self._place_layer(weights.layer(i)) for i in range(len(config.layers))]
+        self._final_norm = self._place(weights.final_norm())
+        self._frequencies = self._place(config.rope_frequencies)
         self._caches: list[LayerCache] = []
         per_layer = 2 * config.key_heads * config.head_size * self._dtype.itemsize
         self.kv_bytes_per_token = len(config.layers) * per_layer
@@ -54,6 +55,19 @@ class TorchDecoder:
         x = rms_norm(x.index_select(0, step.logit_rows), self._final_norm, c.epsilon)
         return linear(x, self._head).float()
 
+    def _place(self, *parts: Tensor) -> Tensor:
+        # cat copies even one part, which frees the result from the mapped file.
+        return torch.cat([part.to(self._device) for part in parts])
+
+    def _place_layer(self, layer: LayerWeights) -> LayerWeights:
+        def placed(value: Any) -> Any:
+            if isinstance(value, Linear):
+                return Linear([self._place(*value.parts)], placed(value.bias))
+            return None if value is None else self._place(value)
+
+        return LayerWeights(**{name: placed(value) for name, value in vars(layer).items()})
+
 
 def _apply(layer: Linear, x: Tensor) -> Tensor:
-    return linear(x, layer.weight, layer.bias)
+    [weight] = layer.parts
+    return linear(x, weight, layer.bias)

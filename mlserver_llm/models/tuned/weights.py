@@ -17,7 +17,8 @@ _EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", 
 
 @dataclass(frozen=True)
 class Linear:
-    weight: Tensor
+    parts: list[Tensor]
+    """`[outputs, inputs]` weights that read the same input, in the order of their outputs."""
     bias: Tensor | None
 
 
@@ -43,14 +44,15 @@ class _Projection:
 
 
 class Weights:
-    """Raises `Unsupported` unless the files hold exactly the tensors that the config implies."""
+    """Raises `Unsupported` unless the files hold exactly the tensors that the config implies.
 
-    def __init__(
-        self, config: DecoderConfig, files: list[Path], dtype: torch.dtype, device: torch.device
-    ) -> None:
+    Tensors may be views of a mapped file, so a decoder copies those that it keeps.
+    """
+
+    def __init__(self, config: DecoderConfig, files: list[Path], dtype: torch.dtype) -> None:
         if not files:
             raise Unsupported("its weights are not in safetensors files")
-        self._config, self.dtype, self.device = config, dtype, device
+        self._config, self.dtype = config, dtype
         self._files: dict[str, Path] = {}
         shapes = {}
         for path in files:
@@ -75,11 +77,9 @@ class Weights:
 
     def head(self) -> Tensor | None:
         """`None` when the embedding is the head too."""
-        if _HEAD not in self._files or (
-            self._config.tied and self._stored(_HEAD).equal(self._stored(_EMBEDDING))
-        ):
-            return None
-        return self._read(_HEAD)
+        head = self._read(_HEAD) if _HEAD in self._files else None
+        is_copy = head is not None and self._config.tied and head.equal(self.embedding())
+        return None if is_copy else head
 
     def final_norm(self) -> Tensor:
         return self._read(_FINAL_NORM)
@@ -91,10 +91,9 @@ class Weights:
             return self._read(f"{prefix}{name}.weight")
 
         def linear(projection: _Projection) -> Linear:
-            def joined(kind: str) -> Tensor:
-                return self._read(*(f"{prefix}{name}.{kind}" for name in projection.outputs))
-
-            return Linear(joined("weight"), joined("bias") if projection.biased else None)
+            names = [f"{prefix}{name}" for name in projection.outputs]
+            bias = torch.cat([self._read(f"{n}.bias") for n in names]) if projection.biased else None
+            return Linear([self._read(f"{name}.weight") for name in names], bias)
 
         qkv, output, gate_up, down = map(linear, self._projections())
         return LayerWeights(
@@ -108,15 +107,11 @@ class Weights:
             down=down,
         )
 
-    def _stored(self, name: str) -> Tensor:
+    def _read(self, name: str) -> Tensor:
         # Opened anew each time, so that the file's pages leave this process with the tensor.
         with safe_open(self._files[name], "pt") as file:
             tensor: Tensor = file.get_tensor(name)
-        return tensor
-
-    def _read(self, *names: str) -> Tensor:
-        # cat copies even one part, which detaches the result from the mapped file.
-        return torch.cat([self._stored(name).to(self.device, self.dtype) for name in names])
+        return tensor.to(self.dtype)
 
     def _projections(self) -> tuple[_Projection, ...]:
         c = self._config

@@ -1,0 +1,49 @@
+VENV := .venv
+BIN := $(VENV)/bin
+KERNELS := setup.py $(wildcard mlserver_llm/kernels/csrc/*)
+SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
+
+.PHONY: serve test lint format bench test-install clean
+
+serve: $(VENV)/installed
+	$(BIN)/mlserver start settings_examples/quickstart
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+format: $(VENV)/installed-dev
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+test-install: $(VENV)/installed-dev
+	$(BIN)/pytest -m install
+
+bench: $(VENV)/installed-dev
+	@test -n "$(PEER)" || { echo "Usage: make bench PEER=<path of llama-server, or its URL>" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.race "$(PEER)"
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info mlserver_llm/kernels/*.so
+
+$(BIN)/pip:
+	@for python in $(if $(PYTHON),"$(PYTHON)",python3 python3.12 python3.11 python3.10); do \
+		if "$$python" -c '$(SUPPORTED)' 2>/dev/null; then exec "$$python" -m venv $(VENV); fi; \
+	done; \
+	echo "MLServer needs Python 3.10, 3.11 or 3.12, with venv. Install one, or name it: make PYTHON=/path/to/python" >&2; \
+	exit 1
+
+# The kernels are optional to pip, so old ones go first: a failed build must not leave them in use.
+$(VENV)/installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
+	rm -f mlserver_llm/kernels/*.so
+	$(BIN)/pip install --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/installed-dev: requirements-dev.txt $(VENV)/installed
+	$(BIN)/pip install --constraint constraints.txt --requirement requirements-dev.txt
+	touch $@

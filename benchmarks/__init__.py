@@ -1,0 +1,1 @@
+"""The race against llama.cpp that `make bench` runs. Not part of the installed package."""

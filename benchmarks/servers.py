@@ -1,0 +1,110 @@
+"""Starts the contestants on loopback, and reads their memory."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import click
+import psutil
+
+from mlserver_llm.kernels.native.library import choose_isa
+
+MODEL_NAME = "chat"
+_START_SECONDS = 600
+_PEER_FEATURES = {"avx2": ["AVX2", "FMA"], "avx512": ["AVX2", "AVX512", "AVX512_BF16"]}
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    pid: int | None = None
+    ready_seconds: float | None = None
+
+    def peak_bytes(self) -> int | None:
+        """Each process's own peak of resident memory, summed. Known only on Linux."""
+        if self.pid is None or sys.platform != "linux":
+            return None
+        root = psutil.Process(self.pid)
+        reports = (Path(f"/proc/{p.pid}/status").read_text() for p in (root, *root.children(True)))
+        return sum(int(kb) * 1024 for text in reports for kb in re.findall(r"VmHWM:\s*(\d+)", text))
+
+
+@contextmanager
+def ours(model: str, threads: int) -> Iterator[Server]:
+    http, grpc, metrics = _free_ports(3)
+    server = {"host": "127.0.0.1", "debug": False, "parallel_workers": 0}
+    ports = {"http_port": http, "grpc_port": grpc, "metrics_port": metrics}
+    extra = {"config": {"model_settings": {"model": model, "threads": threads}}}
+    settings = {"implementation": "mlserver_llm.LLMRuntime", "parameters": {"extra": extra}}
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "settings.json").write_text(json.dumps(server | ports))
+        (folder / "model-settings.json").write_text(json.dumps({"name": MODEL_NAME, **settings}))
+        command = [str(Path(sys.executable).with_name("mlserver")), "start", "."]
+        with _running(command, folder, http, f"/v2/models/{MODEL_NAME}/ready") as started:
+            yield started
+
+
+@contextmanager
+def llama_server(program: Path, gguf: Path, threads: int) -> Iterator[Server]:
+    [port] = _free_ports(1)
+    command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port)]
+    command += ["-t", str(threads), "-np", "16", "-c", "24576"]
+    with tempfile.TemporaryDirectory() as name, _running(command, Path(name), port) as started:
+        yield started
+
+
+def check_peer_build(program: Path) -> None:
+    """Some packaged builds use only SSE3. Beating one of those would show nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        [port] = _free_ports(1)
+        command = [str(program), "-v", "--host", "127.0.0.1", "--port", str(port), "-m", os.devnull]
+        log = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=60)
+    for feature in _PEER_FEATURES.get(choose_isa() or "", []):
+        if f" {feature} = 1" not in log.stdout + log.stderr:
+            raise click.ClickException(
+                f"{program} does not report {feature}, which our kernels would use here. Build "
+                "llama.cpp with -DGGML_NATIVE=ON."
+            )
+
+
+@contextmanager
+def _running(command: list[str], folder: Path, port: int, ready: str = "/health") -> Iterator[Server]:
+    url, log_path = f"http://127.0.0.1:{port}", folder / "log"
+    start = time.monotonic()
+    with log_path.open("w") as log:
+        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=subprocess.STDOUT)
+    try:
+        while not _answers(url + ready):
+            if process.poll() is not None or time.monotonic() - start > _START_SECONDS:
+                tail = log_path.read_text()[-2000:]
+                raise click.ClickException(f"{command[0]} did not start:\n{tail}")
+            time.sleep(0.1)
+        yield Server(url, process.pid, time.monotonic() - start)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _answers(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(url, timeout=5):
+            return True
+    except OSError:
+        return False
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [bound.getsockname()[1] for bound in sockets]
