@@ -79,7 +79,9 @@ def check_peer_build(program: Path) -> None:
 
 
 @contextmanager
-def _running(command: list[str], folder: Path, port: int, ready: str = "/health") -> Iterator[Server]:
+def _running(
+    command: list[str], folder: Path, port: int, ready: str = "/health"
+) -> Iterator[Server]:
     url, log_path = f"http://127.0.0.1:{port}", folder / "log"
     start = time.monotonic()
     with log_path.open("w") as log:
@@ -106,5 +108,7 @@ def _answers(url: str) -> bool:
 
 def _free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        sockets = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
+        ]
         return [bound.getsockname()[1] for bound in sockets]

@@ -49,7 +49,8 @@ class ChatClient:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        sent, arrivals, usage = time.perf_counter(), [], None
+        arrivals: list[float] = []
+        sent, usage = time.perf_counter(), None
         async with self._session.post(self._url, json=body) as response:
             if response.status != 200:
                 detail = (await response.text())[:500]

@@ -28,7 +28,7 @@ def choose_device(setting: str) -> torch.device:
 def choose_dtype(setting: str, config: Any, device: torch.device) -> torch.dtype:
     if setting != "auto":
         return DTYPES[setting]
-    stored = config.dtype or getattr(config.get_text_config(), "dtype", None)
+    stored: Any = config.dtype or getattr(config.get_text_config(), "dtype", None)
     dtype: torch.dtype = stored if stored in DTYPES.values() else torch.float32
     if device.type == "cuda" and dtype == torch.bfloat16:
         # Before Ampere, bfloat16 is only emulated.

@@ -73,7 +73,7 @@ class AttentionTile {
       for (int q = 0; q < Queries; ++q) {
         const Vec x = splat(queries_[q].vector[d]);
         LLM_UNROLL
-        for (int v = 0; v < kAttentionVectors; ++v) sums[q][v] = fma(x, k[v], sums[q][v]);
+        for (int v = 0; v < kAttentionVectors; ++v) add_product(sums[q][v], x, k[v]);
       }
     }
     LLM_UNROLL
@@ -117,7 +117,7 @@ class AttentionTile {
         for (int q = 0; q < Queries; ++q) {
           const Vec weight = splat(scores_[q * stride_ + position]);
           LLM_UNROLL
-          for (int v = 0; v < Vectors; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
+          for (int v = 0; v < Vectors; ++v) add_product(sums[q][v], weight, value[v]);
         }
       }
     }

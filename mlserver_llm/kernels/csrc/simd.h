@@ -113,6 +113,14 @@ LLM_INLINE void store(F16* to, Vec x) {
 
 #endif
 
+LLM_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+  sum = fma(a, b, sum);
+#if defined(LLM_AVX2)
+  // Holds the statements in order. A full tile leaves no register for the compiler's shuffling.
+  __asm__ volatile("" : "+x"(sum));
+#endif
+}
+
 LLM_INLINE Vec load(const Bf16* from) { return (Vec)(load_shorts(from) << 16); }
 LLM_INLINE void store(Bf16* to, Vec x) {
   const Bits nearest_even = (Bits)x + 0x7fff + ((Bits)x >> 16 & 1);

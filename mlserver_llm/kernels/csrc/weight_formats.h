@@ -44,7 +44,7 @@ LLM_INLINE void add_products(Vec (&sums)[Rows][Vectors], const Vec (&weights)[Ve
   for (int row = 0; row < Rows; ++row) {
     const Vec x = splat(inputs[row].values[input]);
     LLM_UNROLL
-    for (int v = 0; v < Vectors; ++v) sums[row][v] = fma(x, weights[v], sums[row][v]);
+    for (int v = 0; v < Vectors; ++v) add_product(sums[row][v], x, weights[v]);
   }
 }
 

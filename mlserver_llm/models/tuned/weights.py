@@ -92,7 +92,9 @@ class Weights:
 
         def linear(projection: _Projection) -> Linear:
             names = [f"{prefix}{name}" for name in projection.outputs]
-            bias = torch.cat([self._read(f"{n}.bias") for n in names]) if projection.biased else None
+            bias = (
+                torch.cat([self._read(f"{n}.bias") for n in names]) if projection.biased else None
+            )
             return Linear([self._read(f"{name}.weight") for name in names], bias)
 
         qkv, output, gate_up, down = map(linear, self._projections())

@@ -1,0 +1,12 @@
+import pytest
+
+from tests.support.models import save_byte_tokenizer, save_tiny, tiny_config
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A whole checkpoint, with a chat template and a context of 256."""
+    folder = tmp_path_factory.mktemp("tiny-llama")
+    save_tiny(folder, tiny_config("llama"))
+    save_byte_tokenizer(folder)
+    return folder

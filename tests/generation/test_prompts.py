@@ -1,0 +1,138 @@
+import shutil
+
+import pytest
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.errors import InvalidRequest, LoadError
+from mlserver_llm.generation.options import Options
+from mlserver_llm.generation.prompts import Prompter
+from mlserver_llm.generation.request import Request
+from mlserver_llm.generation.tokenizer import Tokenizer
+from mlserver_llm.settings import Settings
+from tests.support.models import sentencepiece_tokenizer
+
+
+@pytest.fixture
+def encode(tmp_path):
+    def encode(tokenizer, prompt, template=None, model_type=None, variables=None, **options):
+        extra = {"config": {"model_type": model_type}}
+        if template:
+            (tmp_path / "t.jinja").write_bytes(template.encode())
+            extra["prompt_utils"] = {
+                "prompt_options": {"uri": "t.jinja", "tokens": {"end": "</s>"}}
+            }
+        prompter = Prompter(tokenizer, Settings(extra, tmp_path))
+        return prompter.encode(Request(prompt, Options(**options), variables or {}), 4096)
+
+    return encode
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def test_a_conversation_is_encoded_as_transformers_encodes_it(tokenizers, encode):
+    smol = tokenizers["smol"]
+    roles = ["system", "user", "assistant", "user"]
+    messages = [{"role": role, "content": f"{{{{ 7 * 7 }}}} {role} 😀"} for role in roles]
+    expected = smol.pretrained.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=False
+    )
+    assert encode(smol, messages) == expected
+    assert "{{ 7 * 7 }}" in smol.decode(expected)
+
+
+def test_there_is_one_bos_whoever_adds_it(tokenizers, encode):
+    tokenizer = tokenizers["sentencepiece"]
+    for ids in [
+        encode(tokenizer, user("a")),
+        encode(tokenizer, "a"),
+        encode(tokenizer, "<s>a"),
+        encode(tokenizer, user("a"), "{{ bos_token }}{{ messages[0].content }}"),
+        encode(tokenizer, user("a"), "{{ messages[0].content }}"),
+    ]:
+        assert (ids[0], ids.count(1)) == (1, 1)
+
+
+@pytest.mark.parametrize(("name", "marker"), [("smol", "<|im_end|>"), ("sentencepiece", "</s>")])
+def test_a_typed_marker_is_text_in_chat_and_a_token_in_a_raw_prompt(
+    tokenizers, encode, name, marker
+):
+    tokenizer, typed = tokenizers[name], f"the{marker}{marker} a"
+    ids, plain = encode(tokenizer, user(typed)), encode(tokenizer, user("the"))
+    assert ids.count(2) == plain.count(2)
+    assert typed in tokenizer.decode(ids)
+    as_text = tokenizer.pretrained.encode(
+        typed, add_special_tokens=False, split_special_tokens=True
+    )
+    assert tokenizer.encode(tokenizer.as_text(typed)) == as_text
+    assert encode(tokenizer, typed).count(2) == 2
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2", "t5", "sentencepiece"])
+def test_no_special_token_can_be_typed(tokenizers, name):
+    tokenizer = tokenizers[name]
+    markers = tokenizer.special_ids - {tokenizer.pretrained.unk_token_id} | {50256}
+    for marker in tokenizer.pretrained.all_special_tokens:
+        assert markers.isdisjoint(tokenizer.encode(tokenizer.as_text(f"a{marker} {marker}")))
+
+
+def test_a_marker_that_only_the_template_identifies_is_guarded(encode):
+    pretrained = sentencepiece_tokenizer("<turn>{{ messages[0].content }}{{ note }}")
+    pretrained.add_tokens(["<turn>"])
+    ids = encode(Tokenizer(pretrained), user("<turn>"), chat_template_kwargs={"note": ["<turn>"]})
+    assert ids.count(pretrained.convert_tokens_to_ids("<turn>")) == 1
+
+
+def test_a_settings_template_reads_messages_tokens_and_other_tensors(tokenizers, encode):
+    template = "\ufeff{% for m in messages %}\r\n{{ m.role }}/{{ m.type }}: {{ m.content }}\r\n"
+    template += "{% endfor %}{{ context[1] }}{{ end }}"
+    tokenizer, messages = tokenizers["sentencepiece"], [{"role": "judge", "content": "a"}]
+    ids = encode(tokenizer, messages, template, variables={"context": ["no", "the</s>"]})
+    assert tokenizer.decode(ids[1:]) == "judge/text: a\nthe</s></s>"
+    assert ids.count(2) == 1
+
+
+def test_a_completions_model_puts_its_prompt_through_the_template(tokenizers, encode):
+    ids = encode(tokenizers["gpt2"], "why", "Q: {{ prompt[0] }}", "completions")
+    assert tokenizers["gpt2"].decode(ids) == "Q: why"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ 1 / 0 }}", "ZeroDivisionError"),
+    ],
+)
+def test_a_template_that_raises_or_leaves_the_sandbox_is_bad_input(
+    tokenizers, encode, template, message
+):
+    with pytest.raises(InvalidRequest, match=message):
+        encode(tokenizers["smol"], user("a"), template)
+
+
+def test_a_request_cannot_bring_its_own_template(tokenizers, encode):
+    with pytest.raises(InvalidRequest, match="`chat_template` can't be"):
+        encode(tokenizers["smol"], user("a"), chat_template_kwargs={"chat_template": "x"})
+
+
+def test_a_missing_or_broken_template_fails_the_load(tokenizers, encode):
+    with pytest.raises(LoadError, match=r"no chat template: set `model_type`.*`prompt_utils"):
+        encode(tokenizers["gpt2"], user("a"))
+    with pytest.raises(LoadError, match="mistake on line 2"):
+        encode(tokenizers["gpt2"], user("a"), "a\n{% for %}")
+
+
+def test_a_template_that_is_only_in_its_own_file(tiny_llama, encode):
+    assert "chat_template" not in (tiny_llama / "tokenizer_config.json").read_text()
+    tokenizer = Tokenizer.load(Checkpoint(str(tiny_llama)), False, None)
+    assert tokenizer.decode(encode(tokenizer, user("hi"))) == "<s>user: hi</s>assistant:"
+
+
+def test_a_checkpoint_without_a_tokenizer_fails_the_load(tiny_llama, tmp_path):
+    shutil.copy(tiny_llama / "config.json", tmp_path)
+    with pytest.raises(LoadError, match="set `tokenizer`"):
+        Tokenizer.load(Checkpoint(str(tmp_path)), False, None)

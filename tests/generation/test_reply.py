@@ -1,0 +1,103 @@
+import random
+
+import pytest
+
+from mlserver_llm.contract import Event, Job, Sampling
+from mlserver_llm.generation.detokenizer import Detokenizer
+from mlserver_llm.generation.reply import Reply, StopStrings
+
+TEXTS = ["the cat  sat , a dog .", "😀👩‍👩‍👧 the 你好，世界龘龘 a", "a\n\n the   end", "a \ufffd b"]  # noqa: RUF001
+
+
+def pieces(tokenizer, ids, prompt=()):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    return [detokenizer.push(token) for token in ids]
+
+
+def reply(tokenizer, ids, stops=(), group=1, **sampling):
+    """The deltas, when the events are read `group` at a time."""
+    building = Reply(Job(0, [5], Sampling(len(ids), **sampling)), Detokenizer(tokenizer), stops)
+    events = [Event(0, [token]) for token in ids[:-1]] + [
+        Event(0, ids[-1:], finish_reason="length")
+    ]
+    deltas = []
+    for first in range(0, len(events), group):
+        deltas.append(building.extend(events[first : first + group]))
+        if deltas[-1].finish:
+            break
+    return deltas
+
+
+@pytest.mark.parametrize("name", ["smol", "gpt2", "sentencepiece"])
+@pytest.mark.parametrize("text", TEXTS)
+def test_pieces_join_to_the_text_wherever_the_prompt_ends(tokenizers, name, text):
+    tokenizer = tokenizers[name]
+    ids = tokenizer.encode(text)
+    assert "".join(pieces(tokenizer, ids)) == text
+    for cut in range(1, len(ids)):
+        if text.startswith(head := tokenizer.decode(ids[:cut])):
+            assert head + "".join(pieces(tokenizer, ids[cut:], ids[:cut])) == text
+
+
+@pytest.mark.parametrize("name", ["t5", "sentencepiece"])
+def test_spaces_survive_skipped_special_tokens(tokenizers, name):
+    tokenizer = tokenizers[name]
+    eos = tokenizer.pretrained.eos_token_id
+    ids = [each for token in tokenizer.encode("the zq a the") for each in (token, eos)]
+    assert "".join(pieces(tokenizer, ids)) == "the zq a the"
+
+
+@pytest.mark.parametrize("name", ["smol", "sentencepiece"])
+def test_a_character_cut_off_by_the_length_limit_is_dropped(tokenizers, name):
+    ids = tokenizers[name].encode("a😀龘")
+    assert "".join(delta.text for delta in reply(tokenizers[name], ids[:-1])) == "a😀"
+
+
+@pytest.mark.parametrize("name", ["smol", "t5"])
+def test_any_ids_give_the_text_of_the_whole(tokenizers, name):
+    tokenizer, source = tokenizers[name], random.Random(0)
+    for _ in range(200):
+        ids = [source.randrange(17, source.choice([300, 30_000])) for _ in range(20)]
+        assert "".join(pieces(tokenizer, ids)) == tokenizer.decode(ids).rstrip("\ufffd")
+
+
+@pytest.mark.parametrize("group", [1, 2, 100])
+def test_a_stop_string_that_starts_and_ends_inside_tokens(tokenizers, group):
+    ids = tokenizers["smol"].encode("The capital of France is Paris.")
+    deltas = reply(tokenizers["smol"], ids, ["tal of Fr", "nowhere"], group)
+    assert "".join(delta.text for delta in deltas) == "The capi"
+    assert (deltas[-1].finish.reason, deltas[-1].finish.completion_tokens) == ("stop", 4)
+
+
+def test_held_text_is_sent_when_no_match_follows(tokenizers):
+    ids = tokenizers["smol"].encode("one two three two")
+    deltas = reply(tokenizers["smol"], ids, ["two four"])
+    assert [delta.text for delta in deltas] == ["one", " ", "two three", " two"]
+    assert deltas[-1].finish.reason == "length"
+
+
+def test_min_tokens_holds_off_stop_strings(tokenizers):
+    ids = tokenizers["smol"].encode("a, b, c, d")
+    deltas = reply(tokenizers["smol"], ids, [",", ", b!"], min_tokens=2)
+    assert "".join(delta.text for delta in deltas) == "a, b"
+
+
+def test_stop_strings_do_not_depend_on_how_the_text_is_cut():
+    source = random.Random(0)
+
+    def word(most):
+        return "".join(source.choices("ab", k=source.randint(1, most)))
+
+    for _ in range(3000):
+        parts, stops = [word(3) for _ in range(4)], [word(6), word(6)]
+        text, scanner, sent = "".join(parts), StopStrings(stops), ""
+        for part in parts:
+            sent += "" if scanner.found else scanner.push(part)
+        ends = [(text.find(s) + len(s), text.find(s)) for s in stops if s in text]
+        assert sent + scanner.held == (text[: min(ends)[1]] if ends else text)
+
+
+def test_text_from_an_engine_that_gives_no_ids(tokenizers):
+    building = Reply(Job(0, [5], Sampling(9)), Detokenizer(tokenizers["smol"]), ["END"])
+    assert building.extend([Event(0, text="so E", text_tokens=2)]).text == "so "
+    assert building.extend([Event(0, text="ND", text_tokens=1)]).finish.completion_tokens == 3

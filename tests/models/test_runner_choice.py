@@ -1,0 +1,137 @@
+"""Each architecture gets the fastest runner that is exact for it, and answers as transformers does."""
+
+import pytest
+import torch
+import transformers
+
+from mlserver_llm.errors import LoadError
+from mlserver_llm.models.base import Unsupported
+from mlserver_llm.models.hooked import HookedModel
+from tests.support.engines import build, job, run
+from tests.support.logits import paged_and_plain_logits
+from tests.support.models import (
+    TINY,
+    VOCAB,
+    greedy_by_transformers,
+    random_ids,
+    save_tiny,
+    tiny_config,
+)
+
+SLIDING = {
+    "head_dim": 16,
+    "sliding_window": 9,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 96}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2, "image_size": 28, "patch_size": 14}
+IMAGE_IDS = {"image_token_index": 258, "boi_token_index": 257, "eoi_token_index": 256}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [5.0] * 6}
+
+
+def small(family, **values):
+    return transformers.AutoConfig.for_model(family, vocab_size=VOCAB, **values)
+
+
+HOOKED = {
+    "mixtral": lambda: tiny_config("mixtral", sliding_window=11, **EXPERTS),
+    "gemma2": lambda: tiny_config("gemma2", attn_logit_softcapping=1.0, **SLIDING),
+    "gemma3-text": lambda: tiny_config("gemma3_text", **SLIDING),
+    "gemma3-multimodal": lambda: transformers.Gemma3Config(
+        text_config=TINY | SLIDING, vision_config=VISION, mm_tokens_per_image=4, **IMAGE_IDS
+    ),
+    "gpt-oss": lambda: tiny_config("gpt_oss", **SLIDING, **EXPERTS),
+    "gpt2": lambda: small("gpt2", n_embd=48, n_head=4, n_layer=2, n_positions=256),
+    "llama-gelu": lambda: tiny_config("llama", hidden_act="gelu"),
+}
+GENERATE = {
+    "bloom": lambda: small("bloom", hidden_size=48, n_head=4, n_layer=2),
+    "mpt": lambda: small("mpt", d_model=48, n_heads=4, n_layers=2, max_seq_len=256),
+    "mamba": lambda: small("mamba", hidden_size=32, num_hidden_layers=2),
+    "dynamic-rope": lambda: tiny_config(
+        "llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    ),
+    "longrope": lambda: tiny_config(
+        "phi3", rope_parameters=dict(LONGROPE), original_max_position_embeddings=40
+    ),
+}
+
+
+@pytest.mark.parametrize("name", [*HOOKED, *GENERATE])
+def test_answers_as_transformers_does(tmp_path, name):
+    plain = save_tiny(tmp_path, (HOOKED | GENERATE)[name]())
+    engine, line = build(tmp_path, max_num_batched_tokens=None if name in GENERATE else 16)
+    assert line.startswith(f"runner={'hooked' if name in HOOKED else 'generate'} isa=none")
+    assert "not tuned, since" in line
+    prompts = [random_ids(length, seed=length) for length in (3, 20, 45)]
+    got = run(engine, [job(i, prompt) for i, prompt in enumerate(prompts)])
+    assert got == [greedy_by_transformers(plain, prompt, 12) for prompt in prompts]
+
+
+@pytest.mark.parametrize("name", HOOKED)
+def test_hooked_logits_match(tmp_path, name):
+    plain = save_tiny(tmp_path, HOOKED[name]())
+    hooked = HookedModel(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    got, expected = paged_and_plain_logits(hooked, plain)
+    torch.testing.assert_close(got, expected, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("name", HOOKED)
+def test_bfloat16_rounding_does_not_cost_a_model_the_scheduler(tmp_path, name):
+    save_tiny(tmp_path, HOOKED[name](), torch.bfloat16)
+    assert build(tmp_path)[1].startswith("runner=hooked isa=none device=cpu dtype=bfloat16")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [({"position_ids": None}, "other logits"), ({"alibi": 1.0}, "unknown argument alibi")],
+)
+def test_the_hook_steps_aside_and_restores_the_model(tmp_path, dtype, change, reason):
+    model = save_tiny(tmp_path, tiny_config("llama"), dtype)
+    model.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | change), with_kwargs=True
+    )
+    with pytest.raises(Unsupported, match=reason):
+        HookedModel(model)
+    assert model.config._attn_implementation == "eager"
+
+
+def test_the_hook_steps_aside_from_a_window_that_only_a_mask_applies(tmp_path):
+    model = save_tiny(tmp_path, tiny_config("gemma3_text", **SLIDING | {"sliding_window": 100}))
+    model.model.layers[0].self_attn.sliding_window = None
+    with pytest.raises(Unsupported, match="sliding window"):
+        HookedModel(model)
+
+
+def test_load_kwargs_go_to_transformers(tiny_llama):
+    engine, line = build(tiny_llama, load_kwargs={"max_position_embeddings": 99})
+    assert line.startswith("runner=hooked")
+    assert "`load_kwargs` has max_position_embeddings" in line
+    assert engine.capabilities.max_model_len == 99
+
+
+def test_all_runners_agree_when_forced(tiny_llama):
+    jobs = [job(i, random_ids(9 + i), temperature=0.8, seed=i, top_k=20) for i in range(3)]
+    results = []
+    for runner in ("tuned", "hooked", "generate"):
+        engine, line = build(tiny_llama, runner=runner)
+        assert line.startswith(f"runner={runner}")
+        results.append(run(engine, jobs))
+    assert results[0] == results[1] == results[2]
+
+
+def test_a_forced_runner_that_cannot_serve_fails_the_load(tmp_path):
+    save_tiny(tmp_path, GENERATE["bloom"]())
+    with pytest.raises(LoadError, match=r"bloom is not in the Llama family.*`runner` to 'auto'"):
+        build(tmp_path, runner="tuned")
+
+
+def test_a_checkpoint_in_torchs_own_format_is_served(tmp_path):
+    plain = save_tiny(tmp_path, tiny_config("llama"))
+    (tmp_path / "model.safetensors").unlink()
+    torch.save(plain.state_dict(), tmp_path / "pytorch_model.bin")
+    engine, line = build(tmp_path)
+    assert line.startswith("runner=hooked")
+    assert run(engine, [job(0, [4, 5])]) == [greedy_by_transformers(plain, [4, 5], 12)]

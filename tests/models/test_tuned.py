@@ -1,0 +1,88 @@
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.kernels.native.library import Kernels
+from mlserver_llm.models.tuned.config import read_config
+from mlserver_llm.models.tuned.native_decoder import NativeDecoder
+from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
+from mlserver_llm.models.tuned.weights import Weights
+from tests.support.logits import paged_and_plain_logits
+from tests.support.models import ISAS, save_tiny, tiny_config
+
+
+def rope(kind, **values):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **values}}
+
+
+ORIGINAL = {"factor": 8.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama-tied": ("llama", {"tie_word_embeddings": True}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-own-head-size": ("llama", {"head_dim": 32, "num_key_value_heads": 6}),
+    "llama-ignores-window": ("llama", {"sliding_window": 5}),
+    "llama-linear-rope": ("llama", rope("linear", factor=4.0)),
+    "llama3-rope": ("llama", rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral-window": ("mistral", {"sliding_window": 19}),
+    "qwen2": ("qwen2", {"tie_word_embeddings": True}),
+    "qwen2-window": (
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "qwen2-yarn": ("qwen2", rope("yarn", **ORIGINAL)),
+    "qwen3": ("qwen3", {"head_dim": 20}),
+    "qwen3-biases": ("qwen3", {"head_dim": 16, "attention_bias": True}),
+    "smollm3": (
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "phi3": ("phi3", {"sliding_window": 23}),
+    "phi3-partial-rope": ("phi3", rope("default", partial_rotary_factor=0.5)),
+}
+
+
+def load(folder, isa, dtype=torch.float32):
+    config = read_config(transformers.AutoConfig.from_pretrained(folder))
+    weights = Weights(config, Checkpoint(str(folder)).fetch_weights(), dtype)
+    if isa == "none":
+        return TorchDecoder(config, weights, torch.device("cpu"))
+    return NativeDecoder(config, weights, Kernels(isa, threads=2))
+
+
+@pytest.mark.parametrize("isa", ["none", *ISAS])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_logits_match_transformers(tmp_path, name, isa):
+    family, changes = FAMILIES[name]
+    plain = save_tiny(tmp_path, tiny_config(family, **changes), max_shard_size="100KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    got, expected = paged_and_plain_logits(load(tmp_path, isa), plain)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("isa", ["none", *ISAS])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_16_bits_lose_no_more_than_they_do_in_transformers(tmp_path, dtype, isa):
+    save_tiny(tmp_path, tiny_config("qwen2"), dtype)
+    narrow, wide = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=width)
+        for width in (dtype, torch.float32)
+    )
+    decoder = load(tmp_path, isa, dtype)
+    ours, exact = paged_and_plain_logits(decoder, wide)
+    _, theirs = paged_and_plain_logits(decoder, narrow)
+    assert (ours - exact).norm() < 1.2 * (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_stored_head_in_a_tied_model_is_read_as_transformers_reads_it(tmp_path, factor):
+    save_tiny(tmp_path, tiny_config("llama", tie_word_embeddings=True))
+    tensors = load_file(tmp_path / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * factor
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    plain = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    got, expected = paged_and_plain_logits(load(tmp_path, ISAS[-1]), plain)
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)

@@ -1,0 +1,38 @@
+import json
+import socket
+
+from click.testing import CliRunner
+
+from mlserver_llm.bench.workloads import WORKLOADS
+from mlserver_llm.cli import main
+
+
+def bench(*arguments):
+    return CliRunner().invoke(main, ["bench", *arguments])
+
+
+def test_json_report(server):
+    done = bench(f"{server.url}/v1", "--model", "chat", "--workload", "solo", "--json")
+    [result] = json.loads(done.stdout)["results"]
+    assert (result["prompt_tokens"], result["generated_tokens"]) == (3 * 60, 3 * 96)
+    assert result["tokens_per_s"] == 3 * 96 / result["seconds"]
+    for times in (result["first_token_ms"], result["inter_token_ms"]):
+        assert 0 < times["p50"] <= times["p90"] <= times["p99"]
+
+
+def test_a_server_that_refuses_or_is_absent_gets_a_plain_message(server):
+    refused = bench(server.url, "--model", "absent")
+    assert (refused.exit_code, "answered 404" in refused.stderr) == (1, True)
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        absent = bench(f"127.0.0.1:{bound.getsockname()[1]}")
+    assert (absent.exit_code, "No answer from" in absent.stderr) == (1, True)
+
+
+def test_each_seed_has_new_words_and_the_same_lengths():
+    first, second = (WORKLOADS["crowd"].calls(seed, template_tokens=30) for seed in (1, 2))
+    for a, b in zip(first, second, strict=True):
+        words_a, words_b = (call.messages[0]["content"].split() for call in (a, b))
+        assert words_a != words_b
+        assert (len(words_a), a.new_tokens) == (len(words_b), b.new_tokens)
+    assert len({call.messages[0]["content"] for call in WORKLOADS["rag"].calls(1, 30)}) == 1

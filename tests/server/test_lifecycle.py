@@ -1,0 +1,193 @@
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import httpx
+import psutil
+import pytest
+from mlserver.grpc import dataplane_pb2 as pb
+from mlserver.grpc.dataplane_pb2_grpc import GRPCInferenceServiceStub
+
+from tests.support.models import save_byte_tokenizer, save_tiny, tiny_config
+from tests.support.server import chat, output, read_events, serving, wait_until, write_settings
+
+LETTER = {"logit_bias": {"70": 100}}  # so that every token is a chunk
+ENDLESS = chat("a", **LETTER)
+SHORT = chat("a", max_tokens=3, **LETTER)
+OPENAI_ENDLESS = {"model": "m", "messages": [{"role": "user", "content": "a"}], **LETTER}
+
+
+@pytest.fixture(scope="module")
+def endless_model(tmp_path_factory):
+    """With a context that no test lives to fill."""
+    folder = tmp_path_factory.mktemp("endless")
+    save_tiny(folder, tiny_config("llama", max_position_embeddings=1_000_000))
+    save_byte_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def server(root, tmp_path_factory):
+    with serving(root, tmp_path_factory.mktemp("work")) as running:
+        yield running
+
+
+@pytest.fixture
+def load(server, root, endless_model):
+    def load(**settings):
+        write_settings(root / "m", {"model": str(endless_model), "threads": 1, **settings})
+        return server.load("m")
+
+    yield load
+    server.unload("m")
+    assert server.workers() == []
+
+
+def last_error(chunks):
+    return list(chunks)[-1]["parameters"]["error"]
+
+
+def test_every_kind_of_client_that_leaves_frees_its_place(server, load):
+    load(max_num_seqs=1, max_queue=0).raise_for_status()
+
+    def place_is_freed():
+        wait_until(lambda: server.post("m", SHORT).status_code == 200, 20)
+
+    with server.open_stream("m", ENDLESS) as response:
+        next(chunks := read_events(response))
+        refusal = server.post("m", SHORT)
+        assert (refusal.status_code, "`max_queue`" in refusal.text) == (429, True)
+        assert next(chunks)
+    place_is_freed()
+
+    streamed = OPENAI_ENDLESS | {"stream": True}
+    with server.http.stream("POST", "/v1/chat/completions", json=streamed) as response:
+        assert next(read_events(response))["choices"]
+    place_is_freed()
+
+    with pytest.raises(httpx.ReadTimeout):
+        server.http.post("/v1/chat/completions", json=OPENAI_ENDLESS, timeout=0.5)
+    place_is_freed()
+
+    request = pb.ModelInferRequest(model_name="m")
+    request.parameters["kwargs"].string_param = json.dumps(LETTER)
+    request.inputs.add(name="prompt", datatype="BYTES", shape=[1]).contents.bytes_contents.append(
+        b"a"
+    )
+    with grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        call = GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
+        assert "error" not in next(call).parameters
+        call.cancel()
+    place_is_freed()
+
+    stopped = server.infer("m", chat("a", stop="ddd", **LETTER))
+    assert stopped["parameters"]["completion_tokens"] == 3
+    place_is_freed()
+    assert "Traceback" not in server.log
+
+
+def test_a_client_that_stops_reading_loses_nothing_and_holds_nobody_up(server, load):
+    load(max_num_seqs=1).raise_for_status()
+    with server.open_stream("m", chat("a", max_tokens=10_000, **LETTER)) as response:
+        first = next(chunks := read_events(response))
+        # There is one place, so this is answered only once the unread reply is complete.
+        assert output(server.infer("m", SHORT)) == ["ddd"]
+        assert "".join(output(chunk)[0] for chunk in (first, *chunks)) == "d" * 10_000
+
+
+def test_a_dead_engine_ends_its_requests_and_readiness_until_it_is_loaded_again(server, load):
+    load().raise_for_status()
+    with server.open_stream("m", ENDLESS) as response:
+        next(chunks := read_events(response))
+        server.workers()[0].kill()
+        assert "process died" in last_error(chunks)
+    assert not server.is_ready("m")
+    assert server.http.post("/v1/chat/completions", json=OPENAI_ENDLESS).status_code == 500
+    load().raise_for_status()
+    assert output(server.infer("m", SHORT)) == ["ddd"]
+
+
+def test_a_hung_engine_times_requests_out_and_is_unready_until_it_moves(server, load):
+    load(request_timeout_s=2).raise_for_status()
+    [worker] = server.workers()
+    worker.suspend()
+    with ThreadPoolExecutor() as pool:
+        pending = pool.submit(server.post, "m", SHORT)
+        assert server.http.get("/v2/health/live").status_code == 200
+        assert (pending.result().status_code, "`request_timeout_s`" in pending.result().text) == (
+            408,
+            True,
+        )
+    wait_until(lambda: not server.is_ready("m"), 10)
+    worker.resume()
+    wait_until(lambda: server.is_ready("m"), 10)
+    assert output(server.infer("m", SHORT)) == ["ddd"]
+    worker.suspend()  # and it must still unload
+
+
+def test_ten_loads_and_unloads_level_off_and_one_ends_a_stream_with_a_reason(server, load):
+    process, usage = psutil.Process(server.process.pid), []
+    for turn in range(10):
+        load().raise_for_status()
+        assert len(server.workers()) == 1
+        with server.open_stream("m", ENDLESS if turn == 4 else SHORT) as response:
+            next(chunks := read_events(response))
+            if turn == 4:
+                server.unload("m").raise_for_status()
+                assert last_error(chunks) == "The model was unloaded."
+            else:
+                list(chunks)
+                server.unload("m").raise_for_status()
+        assert server.workers() == []
+        usage.append((process.num_threads(), process.num_fds()))
+    # asyncio's pool of threads may add one or two; a leak would add one at every turn.
+    assert all(last - third < 4 for third, last in zip(usage[2], usage[-1], strict=True))
+
+
+def test_a_reload_switches_to_the_new_settings(server, load):
+    load().raise_for_status()
+    load(default_generate_kwargs={"max_tokens": 2}).raise_for_status()
+    assert len(server.workers()) == 1
+    reply = server.http.post("/v1/chat/completions", json=OPENAI_ENDLESS).json()
+    assert reply["choices"][0]["message"]["content"] == "dd"
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [
+        ({"max_num_seq": 1}, "did you mean `max_num_seqs`?"),
+        ({"default_generate_kwargs": {"top_p": 7}}, "`default_generate_kwargs`"),
+        ({"device": "cuda:99"}, "`device` is 'cuda:99'"),
+        ({"model": "."}, "has no config.json"),
+        ({"load_timeout_s": 0.01}, "`load_timeout_s`"),
+    ],
+)
+def test_a_failed_load_says_why_in_one_line_and_leaves_no_worker(server, load, settings, advice):
+    response = load(**settings)
+    assert response.status_code == 422
+    assert advice in response.json()["error"]
+    assert "\n" not in response.json()["error"]
+    assert server.workers() == []
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=lambda s: s.name)
+def test_the_worker_does_not_outlive_the_server(endless_model, tmp_path, how):
+    write_settings(tmp_path / "m", {"model": str(endless_model)})
+    with serving(tmp_path / "m", tmp_path, ["m"]) as server:
+        [worker] = server.workers()
+        server.process.send_signal(how)
+        server.process.wait(30)
+
+        def has_exited():
+            try:
+                return worker.status() == psutil.STATUS_ZOMBIE
+            except psutil.NoSuchProcess:
+                return True
+
+        wait_until(has_exited, 10)

@@ -1,0 +1,44 @@
+"""Builds and drives engines in the test's own process."""
+
+import logging
+import logging.handlers
+import re
+
+from mlserver_llm.backends import build_engine
+from mlserver_llm.contract import EngineConfig, Job, Sampling
+
+
+def build(model, **config):
+    """The engine, and the line that it logged about its runner."""
+    logger, records = logging.getLogger("mlserver_llm"), logging.handlers.BufferingHandler(1000)
+    logger.setLevel(logging.INFO)
+    logger.addHandler(records)
+    try:
+        engine = build_engine(EngineConfig(str(model), **{"device": "cpu", "threads": 2} | config))
+    finally:
+        logger.removeHandler(records)
+    [line] = [r.getMessage() for r in records.buffer if re.match("runner=", r.getMessage())]
+    return engine, line
+
+
+def job(number, prompt, max_tokens=12, **sampling):
+    return Job(number, prompt, Sampling(max_tokens, **sampling))
+
+
+def run_events(engine, jobs):
+    events = {job.id: [] for job in jobs}
+    for one in jobs:
+        engine.submit(one)
+    for _ in range(100_000):
+        for event in engine.step():
+            events[event.job].append(event)
+        if all(own and own[-1].is_last for own in events.values()):
+            return list(events.values())
+    raise AssertionError("the jobs never finished")
+
+
+def run(engine, jobs):
+    """Each job's tokens."""
+    results = run_events(engine, jobs)
+    assert [own[-1].error for own in results] == [None] * len(jobs)
+    return [[token for event in own for token in event.tokens] for own in results]

@@ -1,0 +1,26 @@
+"""Holds a paged model to transformers' own logits."""
+
+import torch
+
+from mlserver_llm.kernels.batch import Chunk
+from tests.support.models import random_ids
+
+
+def paged_and_plain_logits(paged, plain):
+    """Two sequences, packed and cut at odd places, against one plain pass over each."""
+    paged.allocate_cache(8)
+    first, second = random_ids(60, seed=1), random_ids(37, seed=2)
+    got = [[], []]
+    for cuts in [((0, 21), (0, 1)), ((21, 22), (1, 36)), ((22, 60), (36, 37))]:
+        batch = [
+            Chunk(ids[start:end], start, table, logits=end - start)
+            for ids, table, (start, end) in zip(
+                (first, second), ([6, 0, 3, 2], [1, 7, 4]), cuts, strict=True
+            )
+        ]
+        parts = paged.forward(batch).split([chunk.logits for chunk in batch])
+        for own, rows in zip(got, parts, strict=True):
+            own.append(rows)
+    with torch.no_grad():
+        expected = [plain(torch.tensor([ids])).logits[0] for ids in (first, second)]
+    return torch.cat([*got[0], *got[1]]), torch.cat(expected).float()

@@ -1,0 +1,129 @@
+"""A real `mlserver start`, on loopback, with no settings.json."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+
+
+def write_settings(folder, model_settings, implementation="mlserver_llm.LLMRuntime", **config):
+    extra = {"backend": "transformers", "config": {"model_settings": model_settings, **config}}
+    settings = {"implementation": implementation, "parameters": {"extra": extra}}
+    folder.mkdir(exist_ok=True)
+    (folder / "model-settings.json").write_text(json.dumps({"name": folder.name, **settings}))
+
+
+def tensor(name, data, **changes):
+    return {"name": name, "shape": [len(data)], "datatype": "BYTES", "data": data} | changes
+
+
+def chat(content, **kwargs):
+    inputs = [tensor("role", ["user"]), tensor("content", [content]), tensor("type", ["text"])]
+    return {"inputs": inputs, "parameters": {"kwargs": kwargs}}
+
+
+def completion(*prompts, **kwargs):
+    return {"inputs": [tensor("prompt", list(prompts))], "parameters": {"kwargs": kwargs}}
+
+
+def output(reply, name="content"):
+    [data] = [out["data"] for out in reply["outputs"] if out["name"] == name]
+    return data
+
+
+def read_events(response):
+    for line in response.iter_lines():
+        if line:
+            yield json.loads(line.removeprefix("data: "))
+
+
+class Server:
+    def __init__(self, process, log, http_port, grpc_port):
+        self.process = process
+        self.url = f"http://127.0.0.1:{http_port}"
+        self.grpc_address = f"127.0.0.1:{grpc_port}"
+        self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False)
+        self._log = log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def is_ready(self, model=None):
+        assert self.process.poll() is None, self.log
+        try:
+            path = f"/v2/models/{model}/ready" if model else "/v2/health/ready"
+            return self.http.get(path).status_code == 200
+        except httpx.TransportError:
+            return False
+
+    def post(self, model, body):
+        return self.http.post(f"/v2/models/{model}/infer", json=body)
+
+    def infer(self, model, body):
+        response = self.post(model, body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def open_stream(self, model, body):
+        return self.http.stream("POST", f"/v2/models/{model}/infer_stream", json=body)
+
+    def stream(self, model, body):
+        with self.open_stream(model, body) as response:
+            return list(read_events(response))
+
+    def load(self, model):
+        return self.http.post(f"/v2/repository/models/{model}/load")
+
+    def unload(self, model):
+        return self.http.post(f"/v2/repository/models/{model}/unload")
+
+    def workers(self):
+        children = psutil.Process(self.process.pid).children()
+        alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
+        return [child for child in alive if "mlserver_llm/worker" in " ".join(child.cmdline())]
+
+
+@contextmanager
+def serving(models_folder, work_folder, wait_for=(), bin_folder=None, **env):
+    with ExitStack() as stack:
+        bound = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
+        http, grpc, metrics = (one.getsockname()[1] for one in bound)
+    ports = {"HTTP_PORT": http, "GRPC_PORT": grpc, "METRICS_PORT": metrics, "HOST": "127.0.0.1"}
+    env = os.environ | {f"MLSERVER_{name}": str(value) for name, value in ports.items()} | env
+    program = (bin_folder or Path(sys.executable).parent) / "mlserver"
+    log = work_folder / "server.log"
+    with log.open("w") as out:
+        process = subprocess.Popen(
+            [program, "start", models_folder], cwd=work_folder, env=env, stdout=out, stderr=out
+        )
+    server = Server(process, log, http, grpc)
+    helpers = []
+    try:
+        wait_until(lambda: all(map(server.is_ready, wait_for or [None])), 600)
+        helpers = psutil.Process(process.pid).children()
+        yield server
+    finally:
+        server.http.close()
+        process.terminate()
+        try:
+            process.wait(30)
+        finally:
+            process.kill()
+            # MLServer's own pool outlives a server that a test has killed.
+            for helper in psutil.wait_procs(helpers, timeout=1)[1]:
+                helper.kill()

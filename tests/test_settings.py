@@ -1,0 +1,121 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mlserver import ModelSettings
+from mlserver.repository.load import load_model_settings
+
+from mlserver_llm.errors import LoadError
+from mlserver_llm.runtime import _read_settings
+from mlserver_llm.settings import Settings
+
+EXAMPLES = Path(__file__).parents[1] / "settings_examples"
+
+
+def parse(folder=Path(), strict=True, **model_settings):
+    extra = {"config": {"model_settings": {"model": "org/model", **model_settings}}}
+    return Settings(extra, folder, strict=strict)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(EXAMPLES.rglob("model-settings.json")), ids=lambda p: p.parent.name
+)
+def test_examples_are_valid(path, caplog):
+    settings = _read_settings(load_model_settings(str(path)))
+    assert settings.engine.model in path.read_text()
+    assert "ignored" not in caplog.text
+
+
+def test_values_as_people_type_them():
+    engine = parse(
+        dtype="torch.FP16",
+        device=" CUDA:1",
+        max_model_len="256",
+        max_num_seqs=8.0,
+        max_tokens=-1,
+        enable_prefix_caching="False",
+        tensor_parallel_size="1",
+        quantization=None,
+        threads=None,
+    ).engine
+    assert (engine.dtype, engine.device, engine.max_model_len) == ("float16", "cuda:1", 256)
+    assert (engine.max_num_seqs, engine.kv_tokens, engine.enable_prefix_caching) == (8, None, False)
+
+
+def test_load_kwargs_that_are_settings_keep_a_model_on_the_tuned_runner():
+    engine = parse(load_kwargs={"torch_dtype": "bf16", "revision": "v2", "token": "t"}).engine
+    assert (engine.dtype, engine.revision, engine.hub_kwargs) == ("bfloat16", "v2", {"token": "t"})
+    assert engine.load_kwargs == {}
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"device": "tpu"},
+        {"dtype": "int8"},
+        {"max_tokens": 0},
+        {"threads": 0},
+        {"max_num_seqs": True},
+        {"gpu_memory_utilization": 90},
+        {"load_kwargs": []},
+        {"tensor_parallel_size": 2},
+        {"quantization": "awq"},
+        {"model": "./absent"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("strict", [True, False])
+def test_a_wrong_value_is_named(wrong, strict):
+    with pytest.raises(LoadError, match=f"{next(iter(wrong))}`"):
+        parse(strict=strict, **wrong)
+
+
+def test_an_unknown_key_fails_with_a_suggestion_and_only_warns_under_seldons_name(caplog):
+    with pytest.raises(LoadError, match=r"`max_model_length`.*did you mean `max_model_len`"):
+        parse(max_model_length=5)
+    assert parse(strict=False, max_model_length=5).engine.max_model_len is None
+    assert "max_model_length" in caplog.text
+
+
+def test_keys_in_the_wrong_place_and_those_that_core_2_adds():
+    with pytest.raises(LoadError, match=r"`dtype` is in `extra.config`, but belongs in"):
+        Settings({"config": {"dtype": "float32"}}, Path())
+    with pytest.raises(LoadError, match="no backend 'vllm'"):
+        Settings({"backend": "vLLM", "config": {"model_settings": {"quantization": "awq"}}}, Path())
+    assert Settings({"infer_uri": "somewhere"}, Path(), "org/model").engine.model == "org/model"
+
+
+@pytest.mark.parametrize(
+    ("parameters", "expected"),
+    [
+        ({}, "models/a b"),
+        ({"uri": "weights"}, "models/a b/weights"),
+        ({"extra": {"config": {"model_settings": {"model": "./weights"}}}}, "models/a b/weights"),
+    ],
+)
+def test_paths_are_relative_to_the_settings_file(tmp_path, monkeypatch, parameters, expected):
+    monkeypatch.chdir(tmp_path)
+    Path("models/a b/weights").mkdir(parents=True)
+    path = Path("models/a b/model-settings.json")
+    path.write_text(
+        json.dumps({"implementation": "mlserver_llm.LLMRuntime", "parameters": parameters})
+    )
+    assert _read_settings(load_model_settings(str(path))).engine.model == str(
+        Path(expected).resolve()
+    )
+
+
+def test_adaptive_batching_is_refused():
+    settings = ModelSettings(
+        implementation="mlserver_llm.LLMRuntime", max_batch_size=4, max_batch_time=0.1
+    )
+    with pytest.raises(LoadError, match="remove `max_batch_size`"):
+        _read_settings(settings)
+
+
+def test_importing_the_package_loads_no_server_or_tensor_library():
+    heavy = "{'mlserver', 'fastapi', 'pydantic', 'torch', 'transformers'}"
+    code = f"import sys, mlserver_llm.worker.process; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
