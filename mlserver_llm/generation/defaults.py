@@ -90,7 +90,7 @@ def to_sampling(options: Options, prompt_tokens: int, max_model_len: int) -> Sam
     values |= {
         "max_tokens": min(asked, room),
         "top_k": max(options.top_k or 0, 0),
-        "logit_bias": list((options.logit_bias or {}).items()),
+        "logit_bias": tuple((options.logit_bias or {}).items()),
     }
     return Sampling(**{name: value for name, value in values.items() if value is not None})
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
+from typing import Any
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import Capabilities, Job
@@ -120,15 +121,17 @@ async def _load_both_sides(worker: Worker, settings: Settings) -> tuple[Capabili
     timeout = settings.values.load_timeout_s
     engine = asyncio.ensure_future(worker.start())
     text = asyncio.ensure_future(asyncio.to_thread(_load_text, settings))
+    sides: list[asyncio.Future[Any]] = [engine, text]
     try:
-        return await asyncio.wait_for(asyncio.gather(engine, text), timeout)
-    except asyncio.TimeoutError:
-        raise LoadError(
-            f"The model did not load within `load_timeout_s` ({timeout:g}); raise it."
-        ) from None
+        done, late = await asyncio.wait(sides, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION)
     finally:
-        engine.cancel()
-        text.cancel()
+        for side in sides:
+            side.cancel()
+    if failures := [error for side in sides if side in done and (error := side.exception())]:
+        raise failures[0]
+    if late:
+        raise LoadError(f"The model did not load within `load_timeout_s` ({timeout:g}); raise it.")
+    return engine.result(), text.result()
 
 
 def _load_text(settings: Settings) -> _Text:

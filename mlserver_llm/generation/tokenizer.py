@@ -3,6 +3,7 @@
 import functools
 import re
 import secrets
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from mlserver_llm.errors import LoadError, summarise
 # Markers are found in the raw text, before it is normalised. This string, put inside one, hides
 # it from that search, and a normaliser then deletes it. It is random so that nobody can type it.
 _HIDER = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
+# Models load side by side, and transformers' lazy imports fail when two threads race for them.
+_LOADING = threading.Lock()
 
 
 class Tokenizer:
@@ -48,14 +51,15 @@ class Tokenizer:
     def load(
         cls, checkpoint: Checkpoint, trust_remote_code: bool, template: str | None
     ) -> "Tokenizer":
-        # Imported late: it takes seconds, and the caller is off the event loop.
-        from transformers import AutoTokenizer
-
         problem = "it has no tokenizer files"
         try:
-            pretrained = AutoTokenizer.from_pretrained(
-                checkpoint.folder, trust_remote_code=trust_remote_code
-            )
+            with _LOADING:
+                # Imported late: it takes seconds, and the caller is off the event loop.
+                from transformers import AutoTokenizer
+
+                pretrained = AutoTokenizer.from_pretrained(
+                    checkpoint.folder, trust_remote_code=trust_remote_code
+                )
             # Without its files, a tokenizer comes up with only its special tokens.
             if len(pretrained) > len(pretrained.added_tokens_decoder) + 1:
                 return cls(pretrained, template)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from mlserver_llm.engine.sampler import sample
 from mlserver_llm.engine.sequence import Sequence
@@ -22,6 +24,21 @@ BATCH = [Chunk([5] * 20, 0, [0, 1]), Chunk([6], 17, [2, 3]), Chunk([7], 3, [4])]
 
 def fake_mode():
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class IndexOnMeta(TorchFunctionMode):
+    """transformers indexes with brackets, which a CPU build of torch refuses for CUDA tensors."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function not in (torch.Tensor.__getitem__, torch.Tensor.contiguous):
+            return function(*args, **kwargs or {})
+        device = args[0].device
+
+        def on_meta(tensor):
+            assert tensor.device == device
+            return tensor.to("meta")
+
+        return function(*tree_map_only(torch.Tensor, on_meta, args)).to(device)
 
 
 def test_fake_tensors_catch_a_misplaced_one():
@@ -46,7 +63,7 @@ def test_the_tuned_decoder_stays_on_the_device(tmp_path, monkeypatch):
 def test_a_hooked_model_stays_on_the_device(tmp_path, monkeypatch):
     model = save_tiny(tmp_path, tiny_config("gemma3_text", head_dim=16))
     model.set_attn_implementation("mlserver_llm")
-    with fake_mode():
+    with fake_mode(), IndexOnMeta():
         for module in model.modules():
             for group in (module._parameters, module._buffers):
                 group.update({k: v.detach().to(CUDA) for k, v in group.items() if v is not None})

@@ -1,4 +1,4 @@
-"""Each architecture gets the fastest runner that is exact for it, and answers as transformers does."""
+"""Each architecture gets the fastest runner that is exact for it."""
 
 import pytest
 import torch

@@ -34,12 +34,18 @@ def test_chat(server):
     assert server.infer("chat", chat(QUESTION))["parameters"]["cached_tokens"] == 32
 
 
-def test_a_stream_has_many_chunks_that_join_to_the_whole_reply(server):
-    body = chat("Repeat exactly: 你好世界 😀🎉", max_tokens=40, ignore_eos=True)
-    chunks, whole = server.stream("chat", body), output(server.infer("chat", body))[0]
+@pytest.mark.parametrize(
+    ("body", "name", "part"),
+    [
+        (chat(QUESTION, max_tokens=40, ignore_eos=True), "content", "Paris"),
+        (completion("你好世界😀 " * 5, max_tokens=40), "text", "你好世界😀"),
+    ],
+)
+def test_a_stream_has_many_chunks_that_join_to_the_whole_reply(server, body, name, part):
+    chunks, [whole] = server.stream("chat", body), output(server.infer("chat", body), name)
     assert len(chunks) > 5
-    assert joined(chunks) == whole
-    assert not whole.isascii()
+    assert joined(chunks, name) == whole
+    assert part in whole
     assert "\ufffd" not in whole
     assert ["finish_reason" in chunk["parameters"] for chunk in chunks[-2:]] == [False, True]
     assert chunks[-1]["parameters"]["completion_tokens"] == 40

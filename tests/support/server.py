@@ -64,7 +64,7 @@ class Server:
         return self._log.read_text()
 
     def is_ready(self, model=None):
-        assert self.process.poll() is None, self.log
+        assert self.process.poll() is None, self.log[-5000:]
         try:
             path = f"/v2/models/{model}/ready" if model else "/v2/health/ready"
             return self.http.get(path).status_code == 200
