@@ -1,6 +1,7 @@
 """Turns a hub id or a path into a local folder, fetching only the files that will be read."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,20 @@ from huggingface_hub import snapshot_download
 
 from mlserver_llm.errors import LoadError, summarise
 
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.py"]
+SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.py"]
 _SAFETENSORS = "model.safetensors"
+
+
+def locate(name: str, folder: Path, label: str) -> str:
+    """An absolute path if `name` is a folder or is written like one; otherwise a hub id."""
+    name = name.strip()
+    # Not Path's expanduser, which raises for an unknown user.
+    path = (folder / os.path.expanduser(name.removeprefix("file://"))).resolve()  # noqa: PTH111
+    if path.is_dir():
+        return str(path)
+    if path.exists() or name.startswith((".", "/", "~", "file://")):
+        raise LoadError(f"{label} is {name!r}, but {path} is not a folder; correct the path.")
+    return name
 
 
 class Checkpoint:
@@ -20,7 +33,7 @@ class Checkpoint:
         self.name = name
         self._hub_kwargs = {"revision": revision, **hub_kwargs}
         self._is_local = Path(name).is_absolute()
-        self.folder = Path(name) if self._is_local else self._download(_SMALL_FILES)
+        self.folder = Path(name) if self._is_local else self._download(SMALL_FILES)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -74,7 +87,9 @@ class Checkpoint:
             )
         if isinstance(error, hub_errors.RevisionNotFoundError):
             return f"{model} has no revision {self._hub_kwargs['revision']!r}; correct `revision`."
-        refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404)
+        # A refusal may come wrapped in an error about the local cache.
+        responses = (getattr(source, "response", None) for source in (error, error.__cause__))
+        refused = any(getattr(r, "status_code", None) in (401, 403, 404) for r in responses)
         if refused or isinstance(error, hub_errors.HFValidationError):
             return (
                 f"{model} is neither a folder nor a model that the hub will give us: check "

@@ -20,6 +20,8 @@ class EngineConfig:
     trust_remote_code: bool = False
     device: str = "auto"
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
     runner: str = "auto"
     threads: int | None = None
     max_model_len: int | None = None

@@ -5,6 +5,10 @@ class LoadError(Exception):
     """The model can't be served as configured."""
 
 
+class ConvertError(Exception):
+    """The model can't be converted as asked."""
+
+
 class RequestError(Exception):
     """One request failed. Others are unaffected."""
 

@@ -1,6 +1,7 @@
 """`parameters.extra` of `model-settings.json`, typed."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +18,7 @@ from pydantic import (
 )
 
 from mlserver_llm.backends import BACKENDS
+from mlserver_llm.checkpoint import locate
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
 from mlserver_llm.validation import Number, Whole, describe, suggest
@@ -33,9 +35,7 @@ _SPELLINGS = {
 }
 # Keys of other backends and features, with the value at which each asks for nothing.
 _NOT_SUPPORTED = {
-    "quantization": None,
     "quantization_mode": None,
-    "kv_cache_dtype": "auto",
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
     "speculative": None,
@@ -84,6 +84,8 @@ class ModelSettings(_Section):
     trust_remote_code: bool = False
     device: Annotated[str, _Word] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
+    quantization: Annotated[str | None, _Word] = None
+    kv_cache_dtype: Annotated[Literal["auto", "int8", "k8v4", "int4"], _Word] = "auto"
     runner: Annotated[Literal["auto", "tuned", "hooked", "generate"], _Word] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
     max_model_len: Annotated[Whole, Field(ge=2)] | None = None
@@ -121,6 +123,11 @@ class ModelSettings(_Section):
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
             raise ValueError("Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
         return device
+
+    @field_validator("quantization")
+    @classmethod
+    def _words_for_none(cls, name: str) -> str | None:
+        return None if name in ("", "none", "auto") else name
 
     @field_validator("max_tokens")
     @classmethod
@@ -182,9 +189,9 @@ class Settings:
             logger.warning("%s It is ignored.", problem)
 
         self.values = values = parsed.config.model_settings
-        model = _locate(values.model or uri or ".", folder, "model")
+        model = locate(values.model or uri or ".", folder, "`model`")
         self.tokenizer = (
-            _locate(values.tokenizer, folder, "tokenizer") if values.tokenizer else None
+            locate(values.tokenizer, folder, "`tokenizer`") if values.tokenizer else None
         )
         self.engine = _engine_config(parsed.backend, model, values)
 
@@ -224,19 +231,8 @@ def _unknown_keys(section: _Section, path: str = "extra") -> Iterator[str]:
             yield from _unknown_keys(child, f"{path}.{name}")
 
 
-def _locate(name: str, folder: Path, key: str) -> str:
-    """An absolute path if `name` is a folder or is written like one; otherwise a hub id."""
-    name = name.strip()
-    path = (folder / Path(name.removeprefix("file://")).expanduser()).resolve()
-    if path.is_dir():
-        return str(path)
-    if path.exists() or name.startswith((".", "/", "~", "file://")):
-        raise LoadError(f"`{key}` is {name!r}, but {path} is not a folder; correct the path.")
-    return name
-
-
 def _read_template(folder: Path, uri: str) -> str:
-    path = folder / Path(uri).expanduser()
+    path = folder / os.path.expanduser(uri)  # noqa: PTH111 (Path's raises for an unknown user)
     try:
         return path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from mlserver_llm.kernels.batch import BLOCK_SIZE, Batch, logit_rows, packed_tokens
+from mlserver_llm.kernels.kv_cache import LayerCache
 
 _MOST_GATHERED_TOKENS = 1 << 16
 
@@ -35,30 +36,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     half = cos.shape[-1]
     a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
-
-
-@dataclass(frozen=True)
-class LayerCache:
-    """One layer's keys and values, each `[slots, heads, size]`."""
-
-    keys: Tensor
-    values: Tensor
-
-    @classmethod
-    def allocate(
-        cls,
-        blocks: int,
-        key_shape: tuple[int, ...],
-        value_shape: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-    ) -> "LayerCache":
-        # Left unset, so that a CPU's pages become resident only as they are used.
-        keys, values = (
-            torch.empty(blocks * BLOCK_SIZE, *shape, dtype=dtype, device=device)
-            for shape in (key_shape, value_shape)
-        )
-        return cls(keys, values)
 
 
 @dataclass
@@ -134,31 +111,32 @@ class Step:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Caches the new keys and values, then attends. All are `[rows, heads, size]`."""
-        cache.keys.index_copy_(0, self._slots, key.to(cache.keys.dtype))
-        cache.values.index_copy_(0, self._slots, value.to(cache.values.dtype))
+        cache.keys.write(self._slots, key)
+        cache.values.write(self._slots, value)
+        query = cache.keys.spread(query)
         heads, key_heads = query.shape[1], key.shape[1]
         results = []
         for group in self._groups:
             chunks, queries = group.rows.shape
             # Query heads that share a key head become more queries, so no key is copied for them.
-            q = _gather(query, group.rows).reshape(chunks, key_heads, -1, query.shape[-1])
-            k, v = (_gather(part, group.slots).to(q.dtype) for part in (cache.keys, cache.values))
+            q = _by_head(query.index_select(0, group.rows.flatten()), chunks)
+            q = q.reshape(chunks, key_heads, -1, query.shape[-1])
+            k, v = (
+                _by_head(table.read(group.slots.flatten(), q.dtype), chunks)
+                for table in (cache.keys, cache.values)
+            )
             mask = group.mask(window, heads // key_heads)
             if softcap is None and sinks is None:
                 out = scaled_dot_product_attention(q, k, v, mask, scale=scale)
             else:
                 out = _attend_by_hand(q, k, v, mask, scale, softcap, sinks)
             results.append(out.reshape(chunks, heads, queries, -1).transpose(1, 2).flatten(0, 1))
-        return torch.cat(results).index_select(0, self._result_rows)
+        return cache.values.spread(torch.cat(results).index_select(0, self._result_rows))
 
 
-def _gather(source: Tensor, index: Tensor) -> Tensor:
-    """`[rows, heads, size]` by `[chunks, n]`, as `[chunks, heads, n, size]`."""
-    return (
-        source.index_select(0, index.flatten())
-        .view(*index.shape, *source.shape[1:])
-        .transpose(1, 2)
-    )
+def _by_head(rows: Tensor, chunks: int) -> Tensor:
+    """`[chunks * n, heads, size]` as `[chunks, heads, n, size]`."""
+    return torch.unflatten(rows, 0, (chunks, -1)).transpose(1, 2)
 
 
 def _attend_by_hand(

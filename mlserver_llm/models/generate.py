@@ -44,7 +44,7 @@ class GenerateModel:
             return torch.stack(seen[1:])  # the first token may be forced
 
         alone, padded = last_row_logits([short]), last_row_logits([long, short])
-        return logits_agree(padded, alone, self._model.dtype)
+        return logits_agree(padded, alone, self._model)
 
     def generate(self, prompts: Sequence[Sequence[int]], steps: int, choose: ChooseTokens) -> None:
         width = max(map(len, prompts))

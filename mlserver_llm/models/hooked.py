@@ -1,5 +1,6 @@
 """A transformers model fed packed rows, with paged attention in place of its own."""
 
+import dataclasses
 import inspect
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -11,12 +12,14 @@ from transformers import AttentionInterface
 
 from mlserver_llm.errors import summarise
 from mlserver_llm.kernels.batch import Batch, Chunk
-from mlserver_llm.kernels.reference import LayerCache, Step
+from mlserver_llm.kernels.kv_cache import CacheLayout, LayerCache
+from mlserver_llm.kernels.reference import Step
 from mlserver_llm.models.base import Unsupported
 from mlserver_llm.models.pretrained import rope_depends_on_length, text_config
 from mlserver_llm.models.probe import logits_agree, probe_prompts
 
 _IMPLEMENTATION = "mlserver_llm"
+_BLOCKS_FOR_CHECK = 2
 # Passed down to every attention function, and of no effect on its result.
 _INERT_ARGUMENTS = frozenset(
     {"cache_position", "dropout", "logits_to_keep", "position_ids", "return_dict", "use_cache"}
@@ -27,13 +30,14 @@ _INERT_ARGUMENTS = frozenset(
 class HookedModel:
     """Raises `Unsupported`, and leaves the model as it was, unless the hook gives its logits."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, kv_cache_dtype: str = "auto") -> None:
         _check_config(model.config)
         self._model = model
         self._device = model.device
         self._selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._caches: list[LayerCache] = []
-        self._blocks = 2  # enough for the check
+        self._layouts: list[CacheLayout] = []
+        self._devices: list[torch.device] = []
 
         original = model.config._attn_implementation
         try:
@@ -43,11 +47,17 @@ class HookedModel:
             if isinstance(error, Unsupported):
                 raise
             raise Unsupported(f"it fails on packed rows ({summarise(error)})") from error
-        self.kv_bytes_per_token = sum(c.keys[0].nbytes + c.values[0].nbytes for c in self._caches)
+        # Only now, since the check would take a quantized cache's rounding for a fault.
+        self._layouts = [
+            dataclasses.replace(layout, kv_cache_dtype=kv_cache_dtype) for layout in self._layouts
+        ]
+        self.kv_bytes_per_token = sum(layout.bytes_per_token for layout in self._layouts)
 
     def allocate_cache(self, blocks: int) -> None:
-        self._blocks = blocks
-        self._caches = [self._cache_like(cache.keys, cache.values) for cache in self._caches]
+        self._caches = [
+            layout.allocate(blocks, device)
+            for layout, device in zip(self._layouts, self._devices, strict=True)
+        ]
 
     def forward(self, batch: Batch) -> Tensor:
         return self._forward(batch)[0]
@@ -74,12 +84,11 @@ class HookedModel:
     def cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
         """Shapes are learnt from the first pass, since configs state them in too many ways."""
         if layer == len(self._caches):
-            self._caches.append(self._cache_like(key, value))
+            layout = CacheLayout(tuple(key.shape[1:]), tuple(value.shape[1:]), value.dtype)
+            self._layouts.append(layout)
+            self._caches.append(layout.allocate(_BLOCKS_FOR_CHECK, value.device))
+            self._devices.append(value.device)
         return self._caches[layer]
-
-    def _cache_like(self, key: Tensor, value: Tensor) -> LayerCache:
-        shapes = tuple(key.shape[1:]), tuple(value.shape[1:])
-        return LayerCache.allocate(self._blocks, *shapes, value.dtype, value.device)
 
     @torch.no_grad()
     def _install_and_check(self) -> None:
@@ -107,7 +116,7 @@ class HookedModel:
                 Chunk(second[cut:], cut, [0], logits=len(second) - cut),
             ]
         )
-        if not logits_agree(got, torch.cat(expected), model.dtype):
+        if not logits_agree(got, torch.cat(expected), model):
             raise Unsupported("packed rows give other logits than a plain forward pass")
 
 

@@ -1,27 +1,22 @@
 """Loads a checkpoint's config and model through transformers, refusing what it would guess at."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.errors import LoadError, summarise
+from mlserver_llm.weights.plan import Plan, stored_quantization
+
+if TYPE_CHECKING:
+    from mlserver_llm.models.quantized.swap import LayerSwap
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     raw = checkpoint.read_config()
-    # transformers only warns about a format that it doesn't know, then loads garbage.
-    if (method := _quantization_method(raw)) and not method.startswith(
-        tuple(AUTO_QUANTIZER_MAPPING)
-    ):
-        raise LoadError(
-            f"Model {checkpoint.name!r} is quantized as {method!r}, a format that can't be read "
-            "here; use an unquantized checkpoint."
-        )
     try:
         return transformers.AutoConfig.from_pretrained(
             checkpoint.folder, trust_remote_code=trust_remote_code
@@ -43,26 +38,49 @@ def load_model(
     dtype: torch.dtype,
     device: torch.device,
     trust_remote_code: bool,
-    load_kwargs: dict[str, Any],
+    plan: Plan,
+    swap: "LayerSwap | None" = None,
 ) -> Any:
-    kwargs = {"device_map": {"": device}, "trust_remote_code": trust_remote_code, **load_kwargs}
+    """A plan that is ours needs a `swap`."""
+    kwargs = {"device_map": {"": device}, "trust_remote_code": trust_remote_code}
+    kwargs |= plan.load_kwargs
     try:
-        model, report = _auto_class(config).from_pretrained(
+        if swap:
+            kwargs = _without_stored_quantization(checkpoint, kwargs)
+            kwargs["quantization_config"] = swap.quantization_config()
+        model, report = auto_class(config).from_pretrained(
             checkpoint.folder, dtype=dtype, output_loading_info=True, **kwargs
         )
+    except LoadError:
+        raise
     except Exception as error:
         subject = f"model {checkpoint.name!r}"
-        if method := _quantization_method(checkpoint.read_config()):
-            subject += f", which is quantized as {method!r}"
-        if load_kwargs:
-            subject += f", with `load_kwargs` {', '.join(load_kwargs)}"
+        if plan.name:
+            subject += f", quantized as {plan.description}"
+        if keys := [key for key in plan.load_kwargs if key != "quantization_config"]:
+            subject += f", with `load_kwargs` {', '.join(keys)}"
         raise LoadError(f"transformers could not load {subject} ({summarise(error)})") from error
     if missing := sorted(report["missing_keys"]):
         raise LoadError(
             f"Model {checkpoint.name!r} lacks the tensor {missing[0]} ({len(missing)} missing in "
             "all); use a complete checkpoint of a model that generates text."
         )
+    if swap:
+        swap.fill()
     return model.eval()
+
+
+def check_format_is_known(checkpoint: Checkpoint, plan: Plan) -> None:
+    """transformers only warns about a format that it doesn't know, and then loads garbage."""
+    if plan.is_ours or (stored := stored_quantization(checkpoint)) is None:
+        return
+    from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+
+    if stored[0] not in (*AUTO_QUANTIZATION_CONFIG_MAPPING, "bitsandbytes"):
+        raise LoadError(
+            f"Model {checkpoint.name!r} is quantized as {stored[0]!r}, a format that can't be read "
+            "here; use a GPTQ, AWQ, compressed-tensors or unquantized checkpoint."
+        )
 
 
 def text_config(config: Any) -> Any:
@@ -84,15 +102,19 @@ def rope_depends_on_length(config: Any) -> bool:
     return any(p.get("rope_type") in ("dynamic", "longrope") for p in (rope, *by_layer_type))
 
 
-def _quantization_method(raw_config: dict[str, Any]) -> str | None:
-    for source in (raw_config, raw_config.get("text_config") or {}):
-        if settings := source.get("quantization_config") or source.get("quantization"):
-            named = settings.get("quant_method") if isinstance(settings, dict) else None
-            return str(named or settings)
-    return None
+def _without_stored_quantization(checkpoint: Checkpoint, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Keywords with a config in which transformers finds no format to load by itself."""
+    config, unused = transformers.AutoConfig.from_pretrained(
+        checkpoint.folder, return_unused_kwargs=True, **kwargs
+    )
+    for part in (config, text_config(config)):
+        vars(part).pop("quantization_config", None)
+    return {key: kwargs[key] for key in kwargs if key in unused or key == "trust_remote_code"} | {
+        "config": config
+    }
 
 
-def _auto_class(config: Any) -> Any:
+def auto_class(config: Any) -> Any:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
         type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     ):

@@ -5,8 +5,9 @@ import torch
 
 from mlserver_llm.kernels import reference
 from mlserver_llm.kernels.batch import Chunk, blocks_for
+from mlserver_llm.kernels.kv_cache import KV_BITS, CacheLayout
 from mlserver_llm.kernels.native import abi
-from mlserver_llm.kernels.native.memory import Arena
+from mlserver_llm.kernels.native.memory import Arena, CacheFormat
 
 CPU = torch.device("cpu")
 LENGTHS = [1, 15, 16, 17, 70, 131]
@@ -40,7 +41,8 @@ def run(attend, inputs, seed):
 
 
 class Layer:
-    def __init__(self, heads, dtype=torch.float32, window=None, rotary=0, norm=False):
+    def __init__(self, heads, dtype=torch.float32, window=None, rotary=0, norm=False, kv="auto"):
+        self.kv = kv
         self.queries, self.keys, self.size = heads
         self.dtype, self.window, self.scale = dtype, window, self.size**-0.5
         self.frequencies = torch.rand(rotary // 2)
@@ -52,9 +54,9 @@ class Layer:
 
     def by_reference(self, seed, **extras):
         shape = self.keys, self.size
-        cache = reference.LayerCache.allocate(BLOCKS, shape, shape, self.dtype, CPU)
-        cache.keys.fill_(torch.nan)
-        cache.values.fill_(torch.nan)
+        cache = CacheLayout(shape, shape, self.dtype, self.kv).allocate(BLOCKS, CPU)
+        for table in (cache.keys, cache.values):
+            table.write(torch.arange(BLOCKS * 16), torch.full((BLOCKS * 16, *shape), torch.nan))
 
         def attend(batch, qkv):
             step, (q, k, v) = reference.Step(batch, CPU), self.split(qkv)
@@ -69,9 +71,10 @@ class Layer:
     def native(self, kernels):
         self.arena = arena = Arena()
         sizes = self.queries, self.keys, self.size, 2 * len(self.frequencies)
-        heads = abi.Heads(*sizes, self.scale, 1e-6, abi.FORMATS[self.dtype])
+        stored = CacheFormat(self.keys, self.size, self.dtype, self.kv)
+        heads = abi.Heads(*sizes, self.scale, 1e-6, *stored.key_and_value_formats)
         rope = abi.Rope(arena.floats(self.frequencies), 1.1)
-        cache = arena.kv_cache(BLOCKS, self.keys, self.size, self.dtype)
+        cache = stored.allocate(arena, BLOCKS)
         layer = abi.AttentionLayer(cache, *map(arena.floats, self.norms), self.window or 0, 1)
         return lambda batch, qkv: kernels.attention(heads, rope, layer, batch, qkv)
 
@@ -117,6 +120,34 @@ def test_bits_do_not_depend_on_chunks_blocks_or_neighbours(kernels, dtype, windo
     layer = Layer((14, 2, 24), dtype, window, rotary=24)
     first = layer.by_kernels(kernels, 0)
     assert all(layer.by_kernels(kernels, seed).equal(first) for seed in range(1, 5))
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+@pytest.mark.parametrize("kv", KV_BITS)
+def test_a_quantized_cache_matches_the_reference(kernels, heads, kv):
+    torch.manual_seed(0)
+    layer = Layer(heads, window=40, rotary=heads[2], kv=kv)
+    errors = (layer.by_kernels(kernels, 1) - layer.by_reference(2)).abs()
+    # Here too a rare value rounds the other way, by a whole code.
+    assert errors.median() < 1e-6
+    assert errors.mean() < 1e-4
+
+
+@pytest.mark.parametrize(("kv", "allowed"), [("int8", 0.02), ("k8v4", 0.1), ("int4", 0.3)])
+def test_a_quantized_cache_stays_close_despite_an_outlier(kv, allowed):
+    torch.manual_seed(0)
+    layer = Layer((4, 2, 64))
+    for qkv in layer.inputs:
+        qkv[:, 4:6, 3] += 20
+    exact, layer.kv = layer.by_reference(0), kv
+    assert 0 < (layer.by_reference(0) - exact).norm() < allowed * exact.norm()
+
+
+@pytest.mark.parametrize("kv", KV_BITS)
+def test_a_quantized_cache_gives_the_same_bits_in_any_chunks(kernels, kv):
+    layer = Layer((14, 2, 24), window=21, rotary=24, kv=kv)
+    first = layer.by_kernels(kernels, 0)
+    assert all(layer.by_kernels(kernels, seed).equal(first) for seed in range(1, 4))
 
 
 def test_the_cache_rounds_as_torch_does(kernels, dtype):

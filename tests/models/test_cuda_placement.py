@@ -1,5 +1,7 @@
 """Fake CUDA tensors have no data, but refuse to mix with CPU tensors or be read by the host."""
 
+import dataclasses
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -9,12 +11,14 @@ from torch.utils._pytree import tree_map_only
 
 from mlserver_llm.engine.sampler import sample
 from mlserver_llm.engine.sequence import Sequence
-from mlserver_llm.kernels import reference
+from mlserver_llm.kernels import reference, torch_linear
 from mlserver_llm.kernels.batch import Chunk
+from mlserver_llm.kernels.kv_cache import CacheLayout
 from mlserver_llm.models.hooked import HookedModel
 from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.weights import Weights
+from tests.support.decoders import open_source
 from tests.support.engines import job
 from tests.support.models import VOCAB, save_tiny, tiny_config
 
@@ -27,10 +31,10 @@ def fake_mode():
 
 
 class IndexOnMeta(TorchFunctionMode):
-    """transformers indexes with brackets, which a CPU build of torch refuses for CUDA tensors."""
+    """A CPU build of torch refuses brackets and a few methods for CUDA tensors."""
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function not in (torch.Tensor.__getitem__, torch.Tensor.contiguous):
+        if function not in (torch.Tensor.__getitem__, torch.Tensor.contiguous, torch.Tensor.copy_):
             return function(*args, **kwargs or {})
         device = args[0].device
 
@@ -46,15 +50,26 @@ def test_fake_tensors_catch_a_misplaced_one():
         torch.ones(3).to(CUDA) + torch.ones(3)
 
 
-def test_the_tuned_decoder_stays_on_the_device(tmp_path, monkeypatch):
-    config = tiny_config("qwen3", head_dim=16, attention_bias=True)
+@pytest.mark.parametrize(
+    ("quantization", "dtype", "kv"),
+    [
+        (None, torch.bfloat16, "auto"),
+        ("int8", torch.float16, "int8"),
+        ("int4", torch.float16, "k8v4"),
+        ("int4", torch.bfloat16, "int4"),
+    ],
+)
+def test_the_tuned_decoder_stays_on_the_device(tmp_path, monkeypatch, quantization, dtype, kv):
+    config = tiny_config("qwen3", head_dim=16, attention_bias=True, hidden_size=96)
     save_tiny(tmp_path, config, torch.bfloat16)
-    decoder_config = read_config(config)
-    weights = Weights(decoder_config, [tmp_path / "model.safetensors"], torch.bfloat16)
-    # safetensors can't open a file while tensors are fake.
-    monkeypatch.setattr(weights, "_read", load_file(tmp_path / "model.safetensors").get)
-    with fake_mode():
-        decoder = TorchDecoder(decoder_config, weights, CUDA)
+    source = dataclasses.replace(open_source(tmp_path, dtype, quantization), device=CUDA)
+    weights = Weights(read_config(config), source)
+    # safetensors can't open a file while tensors are fake, and the kernel's trial reads values.
+    tensors = load_file(tmp_path / "model.safetensors")
+    monkeypatch.setattr(source.files, "read", lambda name, shape=None: tensors[name])
+    monkeypatch.setattr(torch_linear, "_int4_kernel_works", lambda *_: True)
+    with fake_mode(), IndexOnMeta():
+        decoder = TorchDecoder(read_config(config), weights, CUDA, kv)
         decoder.allocate_cache(8)
         logits = decoder.forward(BATCH)
     assert (logits.device, logits.shape, logits.dtype) == (CUDA, (3, VOCAB), torch.float32)
@@ -78,16 +93,23 @@ def test_a_hooked_model_stays_on_the_device(tmp_path, monkeypatch):
 def test_attention_with_a_window_a_cap_and_sinks_stays_on_the_device():
     with fake_mode():
         q, k, sinks = (torch.ones(shape).to(CUDA) for shape in ((22, 4, 8), (22, 2, 8), 4))
-        cache = reference.LayerCache.allocate(8, (2, 8), (2, 8), torch.float32, CUDA)
+        cache = CacheLayout((2, 8), (2, 8), torch.float32).allocate(8, CUDA)
         out = reference.Step(BATCH, CUDA).attend(cache, q, k, k, 1.0, 5, 30.0, sinks)
     assert (out.device, out.shape) == (CUDA, q.shape)
 
 
 def test_the_sampler_stays_on_the_device():
     everything = {
-        "temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "min_tokens": 9,
-        "repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1,
-        "logit_bias": [(3, 1.0), (4, 1.0)], "stop_token_ids": [2, 9],
+        "temperature": 0.7,
+        "top_k": 5,
+        "top_p": 0.9,
+        "min_p": 0.1,
+        "min_tokens": 9,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.1,
+        "frequency_penalty": 0.1,
+        "logit_bias": [(3, 1.0), (4, 1.0)],
+        "stop_token_ids": [2, 9],
     }
     sequences = [Sequence(job(0, [1, 2]))] + [
         Sequence(job(i, [1, 2], **everything)) for i in (1, 2)

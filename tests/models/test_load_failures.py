@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -9,23 +8,12 @@ from mlserver_llm.backends.transformers import sizing
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
 from tests.support.engines import build
+from tests.support.models import change_config
 
 
 @pytest.fixture
 def folder(tiny_llama, tmp_path):
     return shutil.copytree(tiny_llama, tmp_path / "model")
-
-
-def change_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-@pytest.mark.parametrize("method", ["exl9", "gptq", "awq"])
-def test_a_quantization_format_that_we_do_not_read_is_named(folder, method):
-    change_config(folder, quantization_config={"quant_method": method, "bits": 4})
-    with pytest.raises(LoadError, match=f"quantized as '{method}'"):
-        build(folder)
 
 
 def test_a_missing_tensor_is_named_and_never_made_up(folder):

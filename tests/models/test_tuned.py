@@ -3,12 +3,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mlserver_llm.checkpoint import Checkpoint
-from mlserver_llm.kernels.native.library import Kernels
-from mlserver_llm.models.tuned.config import read_config
-from mlserver_llm.models.tuned.native_decoder import NativeDecoder
-from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
-from mlserver_llm.models.tuned.weights import Weights
+from tests.support.decoders import load
 from tests.support.logits import paged_and_plain_logits
 from tests.support.models import ISAS, save_tiny, tiny_config
 
@@ -43,14 +38,6 @@ FAMILIES = {
     "phi3": ("phi3", {"sliding_window": 23}),
     "phi3-partial-rope": ("phi3", rope("default", partial_rotary_factor=0.5)),
 }
-
-
-def load(folder, isa, dtype=torch.float32):
-    config = read_config(transformers.AutoConfig.from_pretrained(folder))
-    weights = Weights(config, Checkpoint(str(folder)).fetch_weights(), dtype)
-    if isa == "none":
-        return TorchDecoder(config, weights, torch.device("cpu"))
-    return NativeDecoder(config, weights, Kernels(isa, threads=2))
 
 
 @pytest.mark.parametrize("isa", ["none", *ISAS])

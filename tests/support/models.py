@@ -1,5 +1,7 @@
 """Real models by name, and tiny random ones for every other architecture."""
 
+import json
+
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -49,6 +51,11 @@ def save_tiny(folder, config, dtype=torch.float32, auto=None, **save_kwargs):
                 parameter.normal_(std=0.15)
     model.to(dtype).save_pretrained(folder, **save_kwargs)
     return model.eval()
+
+
+def change_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def save_byte_tokenizer(folder, template=TEMPLATE):

@@ -22,6 +22,9 @@ from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.models.tuned.native_decoder import NativeDecoder
 from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.weights import Weights
+from mlserver_llm.weights.files import TensorFiles
+from mlserver_llm.weights.plan import make_plan
+from mlserver_llm.weights.source import WeightSource
 
 logger = logging.getLogger(__name__)
 
@@ -58,40 +61,61 @@ class _Builder:
         self._checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
         self._model_config = pretrained.load_config(self._checkpoint, config.trust_remote_code)
         self._dtype = placement.choose_dtype(config.dtype, self._model_config, self._device)
+        self._plan = plan = make_plan(
+            self._checkpoint, config.quantization, config.load_kwargs, self._dtype
+        )
+        pretrained.check_format_is_known(self._checkpoint, plan)
         # Checked before the weights are fetched, unless `load_kwargs` may yet change the config.
-        if not config.load_kwargs:
+        if not plan.load_kwargs:
             self._context()
-        self._files = self._checkpoint.fetch_weights()
+        files = TensorFiles(config.model, self._checkpoint.fetch_weights())
+        if plan.is_ours and not files.shapes:
+            raise LoadError(
+                f"Model {config.model!r} has no model.safetensors, which {plan.description} "
+                "quantization needs; use a checkpoint that has it."
+            )
+        self._source = WeightSource(files, self._dtype, self._device, plan.format, plan.bits)
         self.facts: dict[str, object] = {
             "isa": "none",
             "device": self._device,
             "dtype": str(self._dtype).removeprefix("torch."),
             "threads": self._threads,
         }
+        if plan.name:
+            self.facts["quantization"] = plan.name
+        if config.kv_cache_dtype != "auto":
+            self.facts["kv_cache_dtype"] = config.kv_cache_dtype
 
     def tuned(self) -> Engine:
-        if self._config.load_kwargs:
-            raise Unsupported(f"`load_kwargs` has {', '.join(self._config.load_kwargs)}")
+        plan, kv_cache_dtype = self._plan, self._config.kv_cache_dtype
+        if plan.name and not plan.is_ours:
+            raise Unsupported(f"it is quantized as {plan.description}")
+        if plan.load_kwargs:
+            raise Unsupported(f"`load_kwargs` has {', '.join(plan.load_kwargs)}")
         decoder = read_config(self._model_config)
-        weights = Weights(decoder, self._files, self._dtype)
-        isa = _choose_isa() if self._device.type == "cpu" else None
-        if isa is None:
-            return self._stepping(TorchDecoder(decoder, weights, self._device))
-        model = NativeDecoder(decoder, weights, library.Kernels(isa, self._threads))
+        weights = Weights(decoder, self._source)
+        if self._kernels is None:
+            return self._stepping(TorchDecoder(decoder, weights, self._device, kv_cache_dtype))
+        model = NativeDecoder(decoder, weights, self._kernels, kv_cache_dtype)
         # torch now only samples, and its idle threads would spin on the kernels' cores.
         torch.set_num_threads(1)
-        self.facts["isa"] = isa
+        self.facts["isa"] = self._kernels.isa
         return self._stepping(model)
 
     def hooked(self) -> Engine:
         # Imported late: transformers' modelling code costs the tuned runner time and memory.
         from mlserver_llm.models.hooked import HookedModel
 
-        return self._stepping(HookedModel(self._pretrained))
+        return self._stepping(HookedModel(self._pretrained, self._config.kv_cache_dtype))
 
     def generate(self) -> Engine:
         from mlserver_llm.models.generate import GenerateModel
 
+        if self._config.kv_cache_dtype != "auto":
+            raise LoadError(
+                f"Model {self._config.model!r} runs on the `generate` runner, whose cache can't "
+                "be quantized; remove `kv_cache_dtype`."
+            )
         model = GenerateModel(self._pretrained)
         seqs, budget = self._limits(*_STATIC_BATCH_LIMITS)
         context = self._context()
@@ -102,15 +126,29 @@ class _Builder:
         return StaticBatchEngine(model, capabilities, budget)
 
     @functools.cached_property
+    def _kernels(self) -> library.Kernels | None:
+        if self._device.type != "cpu" or (isa := _choose_isa()) is None:
+            return None
+        return library.Kernels(isa, self._threads)
+
+    @functools.cached_property
     def _pretrained(self) -> Any:
+        swap = None
+        if self._plan.is_ours:
+            from mlserver_llm.models.quantized.swap import LayerSwap
+
+            swap = LayerSwap(self._source, self._kernels)
         model = pretrained.load_model(
             self._checkpoint,
             self._model_config,
             self._dtype,
             self._device,
             self._config.trust_remote_code,
-            self._config.load_kwargs,
+            self._plan,
+            swap,
         )
+        if swap:
+            self.facts["isa"] = self._kernels.isa if self._kernels else "none"
         self._model_config = model.config
         return model
 

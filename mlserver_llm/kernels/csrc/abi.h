@@ -5,7 +5,7 @@
 
 namespace llm {
 
-enum Format : int32_t { kFloat32, kBfloat16, kFloat16 };
+enum Format : int32_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
 
 // What a linear layer does with its sums.
 enum Epilogue : int32_t {
@@ -25,6 +25,12 @@ struct Matrix {
   Format format;
   int32_t inputs;
   int32_t outputs;  // columns of the result; under kSwiglu, half of those stored
+
+  // For the integer formats.
+  Format scale_format;
+  int32_t groups_per_scale;
+  int32_t has_zeros;
+  const int32_t* order;  // which input each stored one is, or null
 };
 
 struct Heads {
@@ -34,7 +40,8 @@ struct Heads {
   int32_t rotary_size;
   float scale;
   float epsilon;
-  Format cache_format;
+  Format key_format;
+  Format value_format;
 };
 
 struct AttentionLayer {

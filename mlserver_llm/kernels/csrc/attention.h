@@ -5,6 +5,7 @@
 
 #include "attention_tile.h"
 #include "context.h"
+#include "hadamard.h"
 #include "norm.h"
 
 namespace llm {
@@ -34,21 +35,21 @@ class Attention {
 
   // `qkv` is [row][query heads, key heads, value heads][size], and is rotated in place.
   void run(const AttentionLayer& layer, float* qkv, float* out) {
-    with_cache_format(heads_.cache_format, [&](auto element) {
-      using T = decltype(element);
+    with_cache_format(heads_, [&](auto key, auto value) {
+      using Cache = HeadCache<decltype(key), decltype(value)>;
       // Head by head, so that a prefix shared by many sequences stays in the CPU's cache.
       const auto for_each_head_and_span = [&](auto&& body) {
         pool_.run(heads_.keys * span_count(), [&](int task, int thread) {
           const int head = task / span_count();
           const Span& span = spans_[task % span_count()];
-          body(HeadCache<T>(layer.cache, heads_, head, span.blocks), head, span, thread);
+          body(Cache(layer.cache, heads_, head, span.blocks), head, span, thread);
         });
       };
       // Every key is written before any is read: a chunk may use another's blocks of this step.
-      for_each_head_and_span([&](const HeadCache<T>& cache, int head, const Span& span, int) {
+      for_each_head_and_span([&](const Cache& cache, int head, const Span& span, int) {
         write(layer, cache, head, span, qkv);
       });
-      for_each_head_and_span([&](const HeadCache<T>& cache, int head, const Span& span, int thread) {
+      for_each_head_and_span([&](const Cache& cache, int head, const Span& span, int thread) {
         attend(layer.window, cache, head, span, qkv, out, scores_ + thread * scores_per_thread_);
       });
     });
@@ -90,8 +91,8 @@ class Attention {
     }
   }
 
-  template <class T>
-  void write(const AttentionLayer& layer, const HeadCache<T>& cache, int head, const Span& span,
+  template <class Cache>
+  void write(const AttentionLayer& layer, const Cache& cache, int head, const Span& span,
              float* qkv) const {
     for (int i = 0; i < span.rows; ++i) {
       const int row = span.row + i;
@@ -99,16 +100,19 @@ class Attention {
         float* x = qkv + qkv_offset(row, index);
         if (norm) normalise(x, heads_.size, norm, heads_.epsilon);
         if (layer.rotates) rotate(x, row);
+        if (Cache::kQuantized) spread(x, heads_.size);
         return x;
       };
       for (int g = 0; g < group(); ++g) prepare(head * group() + g, layer.query_norm);
-      const float* key = prepare(heads_.queries + head, layer.key_norm);
-      cache.write(span.position + i, key, key + heads_.keys * heads_.size);
+      float* key = prepare(heads_.queries + head, layer.key_norm);
+      float* value = key + heads_.keys * heads_.size;
+      if (Cache::kQuantized) spread(value, heads_.size);
+      cache.write(span.position + i, key, value);
     }
   }
 
-  template <class T>
-  void attend(int window, const HeadCache<T>& cache, int head, const Span& span, const float* qkv,
+  template <class Cache>
+  void attend(int window, const Cache& cache, int head, const Span& span, const float* qkv,
               float* out, float* scores) const {
     const int total = span.rows * group(), tiles = ceil_div(total, kTileQueries);
     for (int tile = 0; tile < tiles; ++tile) {
@@ -122,9 +126,10 @@ class Attention {
                       window ? std::max(0, end - window) : 0, end};
       }
       with_constant<kTileQueries>(count, [&](auto constant) {
-        AttentionTile<T, decltype(constant)::value>(cache, queries, scores)
+        AttentionTile<Cache, decltype(constant)::value>(cache, queries, scores)
             .run(heads_.scale, tile == 0);
       });
+      for (int q = 0; Cache::kQuantized && q < count; ++q) spread(queries[q].out, heads_.size);
     }
   }
 

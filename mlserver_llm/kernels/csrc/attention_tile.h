@@ -25,11 +25,11 @@ struct Query {
 // Floats that one query's scores need, for a context of this length.
 constexpr int score_capacity(int context) { return round_up(context, kBlock) + kScoreSpan + kBlock; }
 
-template <class T, int Queries>
+template <class Cache, int Queries>
 class AttentionTile {
  public:
   // `queries` are in order of position. `scores` holds score_capacity() floats for each.
-  AttentionTile(const HeadCache<T>& cache, const Query* queries, float* scores)
+  AttentionTile(const Cache& cache, const Query* queries, float* scores)
       : cache_(cache), queries_(queries), scores_(scores),
         begin_(queries[0].begin / kBlock * kBlock), end_(queries[Queries - 1].end),
         stride_(score_capacity(end_)) {}
@@ -47,26 +47,26 @@ class AttentionTile {
 
  private:
   // Past the end, the last vector of keys stands in; softmax() masks what comes of it.
-  const T* keys_at(int position) const {
-    return cache_.key(std::min(position, (end_ - 1) / kLanes * kLanes));
-  }
+  int clamped(int position) const { return std::min(position, (end_ - 1) / kLanes * kLanes); }
 
   template <bool Cold>
   void score(int position, float scale) {
-    const T *keys[kAttentionVectors], *next_keys[kAttentionVectors];
+    typename Cache::Keys keys[kAttentionVectors];
+    const char* next_blocks[kAttentionVectors];
     for (int v = 0; v < kAttentionVectors; ++v) {
-      keys[v] = keys_at(position + v * kLanes);
-      next_keys[v] = keys_at(position + v * kLanes + std::max(kScoreSpan, 2 * kBlock));
+      const int at = position + v * kLanes;
+      keys[v] = cache_.keys(clamped(at));
+      next_blocks[v] = cache_.block(clamped(at + std::max(kScoreSpan, 2 * kBlock)));
     }
-    const int size = cache_.size, to_values = cache_.width * kBlock;
+    const int size = cache_.size, prefetch_step = ceil_div(cache_.bytes, size);
     Vec sums[Queries][kAttentionVectors] = {};
     for (int d = 0; d < size; ++d) {
       Vec k[kAttentionVectors];
       LLM_UNROLL
       for (int v = 0; v < kAttentionVectors; ++v) {
-        k[v] = load(keys[v] + d * kBlock);
+        k[v] = keys[v].load(d, kBlock, 0);
         if (Cold && v * kLanes % kBlock == 0) {
-          __builtin_prefetch(next_keys[v] + d * kBlock + d % 2 * (to_values - kBlock), 0, 2);
+          __builtin_prefetch(next_blocks[v] + d * prefetch_step, 0, 2);
         }
       }
       LLM_UNROLL
@@ -77,11 +77,11 @@ class AttentionTile {
       }
     }
     LLM_UNROLL
-    for (int q = 0; q < Queries; ++q) {
+    for (int v = 0; v < kAttentionVectors; ++v) {
+      const int at = position + v * kLanes;
+      const Vec factor = cache_.key_scales(clamped(at)) * scale;
       LLM_UNROLL
-      for (int v = 0; v < kAttentionVectors; ++v) {
-        store(scores_ + q * stride_ + position + v * kLanes, sums[q][v] * scale);
-      }
+      for (int q = 0; q < Queries; ++q) store(scores_ + q * stride_ + at, sums[q][v] * factor);
     }
   }
 
@@ -96,7 +96,7 @@ class AttentionTile {
     const float peak = max_lane(most);
     for (int i = begin_; i < end; i += kLanes) {
       const Vec weight = exp(load(scores + i) - peak);
-      store(scores + i, weight);
+      store(scores + i, weight * cache_.value_scales(i));
       total += weight;
     }
     inverse_totals_[q] = 1.0f / sum_lanes(total);
@@ -107,12 +107,14 @@ class AttentionTile {
     const int width = cache_.width;
     Vec sums[Queries][Vectors] = {};
     for (int block = begin_; block < end_; block += kBlock) {
-      const T* values = cache_.value(block) + d;
+      const typename Cache::Values values = cache_.values(block);
       const int stop = std::min(block + kBlock, end_);
-      for (int position = block; position < stop; ++position, values += width) {
+      for (int position = block; position < stop; ++position) {
         Vec value[Vectors];
         LLM_UNROLL
-        for (int v = 0; v < Vectors; ++v) value[v] = load(values + v * kLanes);
+        for (int v = 0; v < Vectors; ++v) {
+          value[v] = values.load(position - block, width, d + v * kLanes);
+        }
         LLM_UNROLL
         for (int q = 0; q < Queries; ++q) {
           const Vec weight = splat(scores_[q * stride_ + position]);
@@ -131,7 +133,7 @@ class AttentionTile {
     }
   }
 
-  const HeadCache<T> cache_;
+  const Cache cache_;
   const Query* const queries_;
   float* const scores_;
   const int begin_, end_, stride_;

@@ -1,8 +1,12 @@
 // One head's keys and values for one sequence, found through its block table.
 //
 // In a block, keys are [dimension][token] and values are [token][dimension]. Both products of
-// attention then run their vectors across results, as the linear layers do.
+// attention then run their vectors across results, as the linear layers do. In a quantized
+// block, each token's key scale and value scale follow.
 #pragma once
+
+#include <algorithm>
+#include <cmath>
 
 #include "abi.h"
 #include "simd.h"
@@ -11,48 +15,137 @@ namespace llm {
 
 constexpr int kHeadAlignment = 16;
 
+// A table of floats, `pitch` to a row.
 template <class T>
-class HeadCache {
- public:
-  HeadCache(void* cache, const Heads& heads, int head, const int32_t* blocks)
-      : size(heads.size), width(round_up(heads.size, kHeadAlignment)), blocks_(blocks),
-        block_stride_(size_t(heads.keys) * 2 * kBlock * width),
-        base_(static_cast<T*>(cache) + size_t(head) * 2 * kBlock * width) {}
+struct FloatPlane {
+  static constexpr int kBits = 8 * sizeof(T);
+  T* at;
 
-  // Dimension d of this key is at [d * kBlock]; the block's next tokens follow each.
-  T* key(int position) const { return block(position) + unsigned(position) % kBlock; }
-  T* value(int position) const {
-    return block(position) + (kBlock + unsigned(position) % kBlock) * width;
+  LLM_INLINE Vec load(int row, int pitch, int column) const {
+    return llm::load(at + row * pitch + column);
   }
 
-  void write(int position, const float* new_key, const float* new_value) const {
-    T* keys = key(position);
-    for (int d = 0; d < width; d += kLanes) {
+  // Zeroes the rest of `width`. Element i goes to [row + i][0] if Down, else to [row][i].
+  template <bool Down>
+  void write(int row, int pitch, const float* x, int size, int width) const {
+    for (int i = 0; i < width; i += kLanes) {
       T narrowed[kLanes];
-      store(narrowed, load_first(new_key + d, size - d));
-      for (int lane = 0; lane < kLanes; ++lane) keys[(d + lane) * kBlock] = narrowed[lane];
-      store(value(position) + d, load_first(new_value + d, size - d));
+      store(narrowed, load_first(x + i, size - i));
+      for (int lane = 0; lane < kLanes; ++lane) {
+        at[row * pitch + (i + lane) * (Down ? pitch : 1)] = narrowed[lane];
+      }
+    }
+  }
+};
+
+// A table of signed codes. At 4 bits, two neighbouring rows share each byte.
+template <int Width>
+struct CodePlane {
+  static constexpr int kBits = Width;
+  int8_t* at;
+
+  LLM_INLINE Vec load(unsigned row, int pitch, int column) const {
+    if (Width == 8) return to_floats(load_bytes(at + row * pitch + column));
+    const Bits pairs = (Bits)load_bytes(at + row / 2 * pitch + column);
+    return to_floats((Ints)(pairs << (row % 2 ? 24 : 28)) >> 28);
+  }
+
+  // Returns the scale. Its sign lets the largest value take the one code that has no opposite.
+  template <bool Down>
+  Bf16 write(int row, int pitch, const float* x, int size, int) const {
+    constexpr int kLowest = -(1 << (Width - 1));
+    float peak = 0;
+    for (int i = 0; i < size; ++i) peak = std::abs(x[i]) > std::abs(peak) || x[i] != x[i] ? x[i] : peak;
+    Bf16 scale[kLanes];
+    store(scale, splat(peak / kLowest));
+    const float step = llm::load(scale)[0], divisor = step == 0 ? 1 : step;
+    for (int i = 0; i < size; ++i) {
+      const int code = std::clamp(nearest(x[i] / divisor), kLowest, -kLowest - 1);
+      Down ? put(row + i, pitch, 0, code) : put(row, pitch, i, code);
+    }
+    return scale[0];
+  }
+
+  LLM_INLINE void put(unsigned row, int pitch, int column, int code) const {
+    int8_t& byte = at[row * Width / 8 * pitch + column];
+    byte = Width == 8 ? code : row % 2 ? (byte & 15) | code * 16 : code & 15;
+  }
+};
+
+template <class K, class V>
+class HeadCache {
+ public:
+  using Keys = K;
+  using Values = V;
+  static constexpr bool kQuantized = K::kBits <= 8;
+
+  HeadCache(void* cache, const Heads& heads, int head, const int32_t* blocks)
+      : size(heads.size), width(round_up(heads.size, kHeadAlignment)),
+        bytes(scales_offset() + (kQuantized ? 2 * kBlock * sizeof(Bf16) : 0)), blocks_(blocks),
+        block_stride_(size_t(heads.keys) * bytes),
+        base_(static_cast<char*>(cache) + size_t(head) * bytes) {}
+
+  char* block(int position) const {
+    return base_ + blocks_[unsigned(position) / kBlock] * block_stride_;
+  }
+
+  // Column 0 is this position; the block's next tokens follow it.
+  Keys keys(int position) const {
+    return {reinterpret_cast<decltype(K::at)>(block(position)) + unsigned(position) % kBlock};
+  }
+  // Row 0 is the first token of this position's block.
+  Values values(int position) const {
+    return {reinterpret_cast<decltype(V::at)>(block(position) + kBlock * width * K::kBits / 8)};
+  }
+
+  LLM_INLINE Vec key_scales(int position) const {
+    return kQuantized ? load(scales(position)) : splat(1);
+  }
+  LLM_INLINE Vec value_scales(int position) const {
+    return kQuantized ? load(scales(position) + kBlock) : splat(1);
+  }
+
+  // A block's tokens are written in order.
+  void write(int position, const float* key, const float* value) const {
+    const auto write_key = [&] {
+      return keys(position).template write<true>(0, kBlock, key, size, width);
+    };
+    const auto write_value = [&] {
+      return values(position).template write<false>(position % kBlock, width, value, size, width);
+    };
+    if constexpr (kQuantized) {
+      scales(position)[0] = write_key();
+      scales(position)[kBlock] = write_value();
+    } else {
+      write_key();
+      write_value();
     }
   }
 
-  const int size, width;
+  const int size, width, bytes;
 
  private:
-  T* block(int position) const {
-    return base_ + blocks_[unsigned(position) / kBlock] * block_stride_;
+  int scales_offset() const { return kBlock * width * (K::kBits + V::kBits) / 8; }
+  Bf16* scales(int position) const {
+    return reinterpret_cast<Bf16*>(block(position) + scales_offset()) + unsigned(position) % kBlock;
   }
 
   const int32_t* const blocks_;
   const size_t block_stride_;
-  T* const base_;
+  char* const base_;
 };
 
 template <class Body>
-void with_cache_format(Format format, Body&& body) {
-  switch (format) {
-    case kFloat32: return body(float{});
-    case kBfloat16: return body(Bf16{});
-    case kFloat16: return body(F16{});
+void with_cache_format(const Heads& heads, Body&& body) {
+  const auto both = [&](auto plane) { body(plane, plane); };
+  switch (heads.key_format) {
+    case kFloat32: return both(FloatPlane<float>{});
+    case kBfloat16: return both(FloatPlane<Bf16>{});
+    case kFloat16: return both(FloatPlane<F16>{});
+    case kInt8:
+      return heads.value_format == kInt4 ? body(CodePlane<8>{}, CodePlane<4>{})
+                                         : both(CodePlane<8>{});
+    case kInt4: return both(CodePlane<4>{});
   }
 }
 

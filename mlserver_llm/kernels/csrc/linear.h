@@ -12,8 +12,6 @@
 
 namespace llm {
 
-constexpr int kPanelVectors = kPanel / kLanes;
-constexpr int kTileRows = kLanes == 16 ? 12 : 6;
 // Staged inputs that one pass over the weights reuses; they should stay in the L2 cache.
 constexpr int kRowBlockBytes = 512 << 10;
 constexpr int kStreamAheadBytes = 4 << 10;
@@ -27,18 +25,11 @@ struct LinearInput {
   float epsilon = 0;
 };
 
-// Few rows take more of the panel at once, to keep enough sums in flight.
-constexpr int tile_vectors(int rows) {
-  int vectors = kPanelVectors;
-  while (rows * vectors > (vectors > 2 ? kAccumulators - vectors : kAccumulators)) vectors /= 2;
-  return vectors;
-}
-
 template <class F>
 class Linear {
  public:
-  Linear(const Matrix& matrix, Epilogue epilogue, float* out)
-      : matrix_(matrix), epilogue_(epilogue), out_(out),
+  Linear(const F& format, const Matrix& matrix, Epilogue epilogue, float* out)
+      : format_(format), matrix_(matrix), epilogue_(epilogue), out_(out),
         groups_(ceil_div(matrix.inputs, kGroup)),
         panel_outputs_(epilogue == kSwiglu ? kPanel / 2 : kPanel) {}
 
@@ -61,8 +52,16 @@ class Linear {
   }
 
  private:
-  using Weights = typename F::Weights;
   using Inputs = typename F::Inputs;
+  static constexpr int kTileRows = F::kTileRows;
+
+  LLM_INLINE Vec in_stored_order(const float* x, int at) const {
+    const int left = matrix_.inputs - at;
+    if (!matrix_.order) return load_first(x + at, left);
+    float gathered[kLanes] = {};
+    for (int i = 0; i < std::min(left, kLanes); ++i) gathered[i] = x[matrix_.order[at + i]];
+    return load(gathered);
+  }
 
   void stage(const LinearInput& input, int row) const {
     const int size = matrix_.inputs;
@@ -73,20 +72,20 @@ class Linear {
       LLM_UNROLL
       for (int v = 0; v < kGroup / kLanes; ++v) {
         const int at = group * kGroup + v * kLanes;
-        values[v] = load_first(x + at, size - at);
-        if (input.norm) values[v] = values[v] * scale * load_first(input.norm + at, size - at);
+        values[v] = in_stored_order(x, at);
+        if (input.norm) values[v] = values[v] * scale * in_stored_order(input.norm, at);
       }
       F::stage(values, staged_[size_t(group) * stride_ + row]);
     }
   }
 
   void multiply_panel(int panel, int first_row, int rows) const {
-    const Weights* weights = static_cast<const Weights*>(matrix_.weights) + size_t(panel) * groups_;
+    const char* weights = static_cast<const char*>(matrix_.weights) + panel * format_.panel_bytes();
     const int tiles = ceil_div(rows, kTileRows);
-    const int passes = tiles * (kPanelVectors / tile_vectors(ceil_div(rows, tiles)));
+    const int passes = tiles * (kPanel / kLanes / F::tile_vectors(ceil_div(rows, tiles)));
     // A single pass streams. Several passes fetch the next panel between them, a share each.
     Prefetcher ahead{reinterpret_cast<uintptr_t>(weights), uintptr_t(ceil_div(kCacheLine, passes))};
-    ahead.address += passes == 1 ? kStreamAheadBytes : groups_ * sizeof(Weights);
+    ahead.address += passes == 1 ? kStreamAheadBytes : format_.panel_bytes();
 
     alignas(kCacheLine) float sums[kTileRows][kPanel];
     for (int tile = 0; tile < tiles; ++tile) {
@@ -99,21 +98,14 @@ class Linear {
   }
 
   template <int Rows>
-  __attribute__((noinline)) void multiply_tile(const Weights* weights, int first_row,
+  __attribute__((noinline)) void multiply_tile(const char* weights, int first_row,
                                                float (*result)[kPanel], Prefetcher& shared) const {
-    constexpr int kVectors = tile_vectors(Rows);
+    constexpr int kVectors = F::tile_vectors(Rows);
+    const F format = format_;
     Prefetcher ahead = shared;
     for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-      Vec sums[Rows][kVectors] = {};
-      const Inputs* inputs = staged_ + first_row;
-      for (int group = 0; group < groups_; ++group, inputs += stride_) {
-        F::accumulate(sums, weights[group], column, inputs, ahead);
-      }
-      LLM_UNROLL
-      for (int row = 0; row < Rows; ++row) {
-        LLM_UNROLL
-        for (int v = 0; v < kVectors; ++v) store(result[row] + column + v * kLanes, sums[row][v]);
-      }
+      format.template multiply<Rows, kVectors>(result, weights, column, staged_ + first_row,
+                                               stride_, ahead);
     }
     shared = ahead;
   }
@@ -133,6 +125,7 @@ class Linear {
     }
   }
 
+  const F format_;
   const Matrix& matrix_;
   const Epilogue epilogue_;
   float* const out_;
@@ -144,22 +137,20 @@ class Linear {
 inline void linear(Context& context, const Matrix& matrix, const LinearInput& input,
                    Epilogue epilogue, float* out) {
   if (input.rows == 0) return;
-  with_weight_format(matrix.format, [&](auto format) {
-    Linear<decltype(format)>(matrix, epilogue, out).run(context, input);
+  with_weight_format(matrix, [&](auto format) {
+    Linear<decltype(format)>(format, matrix, epilogue, out).run(context, input);
   });
 }
 
 // Reads embeddings out of a packed matrix, so that a tied output head is stored once.
 inline void embed(Context& context, const Matrix& matrix, const int32_t* tokens, int rows,
                   float* out) {
-  with_weight_format(matrix.format, [&](auto format) {
-    using F = decltype(format);
+  with_weight_format(matrix, [&](auto format) {
     context.pool.run(rows, [&](int row, int) {
-      const auto* weights = static_cast<const typename F::Weights*>(matrix.weights) +
-                            size_t(tokens[row] / kPanel) * ceil_div(matrix.inputs, kGroup);
+      const char* panel =
+          static_cast<const char*>(matrix.weights) + tokens[row] / kPanel * format.panel_bytes();
       for (int i = 0; i < matrix.inputs; ++i) {
-        out[size_t(row) * matrix.inputs + i] =
-            F::weight(weights[i / kGroup], i % kGroup, tokens[row] % kPanel);
+        out[size_t(row) * matrix.inputs + i] = format.weight(panel, i, tokens[row] % kPanel);
       }
     });
   });

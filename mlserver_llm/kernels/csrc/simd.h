@@ -29,6 +29,7 @@ constexpr int kCacheLine = 64;
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = uint16_t __attribute__((vector_size(kLanes * 2)));
 
 struct Bf16 { uint16_t bits; };
@@ -121,6 +122,27 @@ LLM_INLINE void add_product(Vec& sum, Vec a, Vec b) {
 #endif
 }
 
+LLM_INLINE Vec to_floats(Ints x) { return __builtin_convertvector(x, Vec); }
+
+LLM_INLINE Ints load_bytes(const int8_t* from) {
+#if defined(LLM_AVX512)
+  return (Ints)_mm512_cvtepi8_epi32(read<__m128i>(from));
+#elif defined(LLM_AVX2)
+  return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)));
+#else
+  return Ints{from[0], from[1], from[2], from[3]};
+#endif
+}
+
+// Adding this leaves the nearest whole number in a float's low bits.
+constexpr float kRounder = 0x1.8p23f;
+
+// For |x| < 2^22. Unlike a cast, it is defined for a NaN too.
+LLM_INLINE int32_t nearest(float x) {
+  const float shifted = x + kRounder;
+  return int32_t(read<uint32_t>(&shifted) - read<uint32_t>(&kRounder));
+}
+
 LLM_INLINE Vec load(const Bf16* from) { return (Vec)(load_shorts(from) << 16); }
 LLM_INLINE void store(Bf16* to, Vec x) {
   const Bits nearest_even = (Bits)x + 0x7fff + ((Bits)x >> 16 & 1);
@@ -156,7 +178,6 @@ LLM_INLINE float max_lane(Vec x) {
 
 // e^x as 2^n e^r with |r| <= ln(2) / 2. Exactly zero below -80, so masked scores add nothing.
 LLM_INLINE Vec exp(Vec x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves a whole number in the low bits
   x = select(x > 88.0f, splat(88.0f), x);
   const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder));
   const Vec n = shifted - kRounder;

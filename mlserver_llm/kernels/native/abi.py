@@ -9,6 +9,7 @@ PANEL = 32
 GROUP = 32
 HEAD_ALIGNMENT = 16
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+INTEGER_FORMATS = {8: 3, 4: 4}
 
 
 class Epilogue(IntEnum):
@@ -24,6 +25,10 @@ class Matrix(Structure):
         ("format", c_int32),
         ("inputs", c_int32),
         ("outputs", c_int32),
+        ("scale_format", c_int32),
+        ("groups_per_scale", c_int32),
+        ("has_zeros", c_int32),
+        ("order", c_void_p),
     )
 
 
@@ -35,7 +40,8 @@ class Heads(Structure):
         ("rotary_size", c_int32),
         ("scale", c_float),
         ("epsilon", c_float),
-        ("cache_format", c_int32),
+        ("key_format", c_int32),
+        ("value_format", c_int32),
     )
 
 

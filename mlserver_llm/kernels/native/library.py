@@ -46,6 +46,7 @@ class Kernels:
     """One library and its threads. Tensors are contiguous float32; one call at a time."""
 
     def __init__(self, isa: str, threads: int) -> None:
+        self.isa = isa
         self._library = library = ctypes.CDLL(str(_path(isa)))
         library.llm_open.restype = c_void_p
         for function in (library.llm_step, library.llm_linear, library.llm_attention):

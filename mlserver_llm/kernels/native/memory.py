@@ -1,15 +1,15 @@
-"""Weights and KV caches in the kernels' layouts, in memory of their own."""
+"""Memory for the kernels, and the KV cache's place in it."""
 
 import contextlib
 import math
 import mmap
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from mlserver_llm.kernels.batch import BLOCK_SIZE
+from mlserver_llm.kernels.kv_cache import KV_BITS
 from mlserver_llm.kernels.native import abi
 
 _REGION_BYTES = 256 << 20
@@ -38,71 +38,39 @@ class Arena:
         return taken.view(dtype).view(shape)
 
     def floats(self, values: Tensor | None) -> int | None:
-        """The address of a float32 copy."""
+        return self.address_of_copy(values, torch.float32)
+
+    def address_of_copy(self, values: Tensor | None, dtype: torch.dtype) -> int | None:
         if values is None:
             return None
-        return self.zeros(tuple(values.shape), torch.float32).copy_(values).data_ptr()
-
-    def matrix(self, parts: Sequence[Tensor], bias: Tensor | None = None) -> abi.Matrix:
-        """Packs `[outputs, inputs]` weights, one after another, as one layer of their dtype."""
-        if any(len(part) % abi.PANEL for part in parts[:-1]):
-            parts = [torch.cat(list(parts))]
-        outputs = sum(map(len, parts))
-        matrix, panels, biases = self._panels(parts[0], outputs, abi.PANEL, bias is not None)
-        first = 0
-        for part in parts:
-            first += _fill(panels[first:], _lanes(part))
-        if bias is not None:
-            _fill(biases, bias[:, None])
-        return matrix
-
-    def gated_matrix(self, gate: Tensor, up: Tensor, bias: Tensor | None = None) -> abi.Matrix:
-        """Packs both halves of a SwiGLU into each panel. `bias` is the gate's, then the up's."""
-        matrix, panels, biases = self._panels(gate, len(gate), abi.PANEL // 2, bias is not None)
-        for half, weight in zip(panels.chunk(2, dim=2), (gate, up), strict=True):
-            _fill(half, _lanes(weight))
-        if bias is not None:
-            for half, values in zip(biases.chunk(2, dim=2), bias.chunk(2), strict=True):
-                _fill(half, values[:, None])
-        return matrix
-
-    def kv_cache(self, blocks: int, heads: int, head_size: int, dtype: torch.dtype) -> int:
-        """The address of one layer's cache."""
-        return self.zeros((blocks, heads, 2, BLOCK_SIZE, head_width(head_size)), dtype).data_ptr()
-
-    def _panels(
-        self, like: Tensor, outputs: int, outputs_per_panel: int, biased: bool
-    ) -> tuple[abi.Matrix, Tensor, Tensor]:
-        """An empty matrix, with its weights and biases as `[panels, lanes, columns]`."""
-        count, inputs, lanes = -(-outputs // outputs_per_panel), like.shape[1], _lanes(like[:1])
-        panels = self.zeros((count, lanes.shape[1], abi.PANEL), lanes.dtype)
-        biases = self.zeros((count if biased else 0, 1, abi.PANEL), torch.float32)
-        bias = biases.data_ptr() if biased else None
-        matrix = abi.Matrix(panels.data_ptr(), bias, abi.FORMATS[like.dtype], inputs, outputs)
-        return matrix, panels, biases
+        return self.zeros(tuple(values.shape), dtype).copy_(values).data_ptr()
 
 
-def head_width(head_size: int) -> int:
-    """Elements that the cache keeps for one key or value."""
-    return _round_up(head_size, abi.HEAD_ALIGNMENT)
+@dataclass(frozen=True)
+class CacheFormat:
+    """One layer's cache, as `csrc/kv_cache.h` lays it out."""
+
+    heads: int
+    head_size: int
+    dtype: torch.dtype
+    kv_cache_dtype: str = "auto"
+
+    @property
+    def key_and_value_formats(self) -> list[int]:
+        if bits := KV_BITS.get(self.kv_cache_dtype):
+            return [abi.INTEGER_FORMATS[width] for width in bits]
+        return [abi.FORMATS[self.dtype]] * 2
+
+    @property
+    def bytes_per_token(self) -> int:
+        width = _round_up(self.head_size, abi.HEAD_ALIGNMENT)
+        if bits := KV_BITS.get(self.kv_cache_dtype):
+            return self.heads * (width * sum(bits) // 8 + 2 * torch.bfloat16.itemsize)
+        return self.heads * 2 * width * self.dtype.itemsize
+
+    def allocate(self, arena: Arena, blocks: int) -> int:
+        return arena.zeros((blocks, BLOCK_SIZE * self.bytes_per_token), torch.uint8).data_ptr()
 
 
 def _round_up(value: int, step: int) -> int:
     return value + -value % step
-
-
-def _lanes(weight: Tensor) -> Tensor:
-    """Rows of whole groups, in the units that a vector lane holds: bfloat16 goes in pairs."""
-    if short := -weight.shape[1] % abi.GROUP:
-        weight = pad(weight, (0, short))
-    return weight.view(torch.int32) if weight.dtype == torch.bfloat16 else weight
-
-
-def _fill(panels: Tensor, rows: Tensor) -> int:
-    """Turns rows into the panels' columns, with no copy between. Returns the panels filled."""
-    width = panels.shape[2]
-    whole, rest = divmod(len(rows), width)
-    panels[:whole] = rows[: whole * width].unflatten(0, (whole, width)).transpose(1, 2)
-    if rest:
-        panels[whole, :, :rest] = rows[-rest:].T
-    return whole

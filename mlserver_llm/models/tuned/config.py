@@ -48,8 +48,6 @@ def read_config(config: Any) -> DecoderConfig:
         raise Unsupported(f"{family} is not in the Llama family")
     if not type(config).__module__.startswith("transformers.models."):
         raise Unsupported("it runs code of its own")
-    if getattr(config, "quantization_config", None):
-        raise Unsupported("it is quantized")
     if config.hidden_act not in ("silu", "swish"):
         raise Unsupported(f"its activation is {config.hidden_act}")
     if not getattr(config, "is_causal", True):

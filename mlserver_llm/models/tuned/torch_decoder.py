@@ -1,36 +1,54 @@
 """The decoder on the torch reference: for GPUs, and for CPUs without the native kernels."""
 
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding, linear
 
 from mlserver_llm.kernels.batch import Batch
-from mlserver_llm.kernels.reference import LayerCache, Step, rms_norm, rotate, rotations, swiglu
+from mlserver_llm.kernels.kv_cache import CacheLayout, LayerCache
+from mlserver_llm.kernels.quantized import join
+from mlserver_llm.kernels.reference import Step, rms_norm, rotate, rotations, swiglu
+from mlserver_llm.kernels.torch_linear import Multiply, prepare
 from mlserver_llm.models.tuned.config import DecoderConfig
 from mlserver_llm.models.tuned.weights import LayerWeights, Linear, Weights
 
 
+@dataclass(frozen=True)
+class _Layer:
+    attention_norm: Tensor
+    qkv: Multiply
+    query_norm: Tensor | None
+    key_norm: Tensor | None
+    output: Multiply
+    mlp_norm: Tensor
+    gate_up: Multiply
+    down: Multiply
+
+
 class TorchDecoder:
-    def __init__(self, config: DecoderConfig, weights: Weights, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: DecoderConfig,
+        weights: Weights,
+        device: torch.device,
+        kv_cache_dtype: str = "auto",
+    ) -> None:
         self._config, self._dtype, self._device = config, weights.dtype, device
         self._embedding = self._place(weights.embedding())
         head = weights.head()
-        self._head = self._embedding if head is None else self._place(head)
+        self._head = None if head is None else self._prepare(Linear([head], None))
         self._layers = [self._place_layer(weights.layer(i)) for i in range(len(config.layers))]
         self._final_norm = self._place(weights.final_norm())
         self._frequencies = self._place(config.rope_frequencies)
         self._caches: list[LayerCache] = []
-        per_layer = 2 * config.key_heads * config.head_size * self._dtype.itemsize
-        self.kv_bytes_per_token = len(config.layers) * per_layer
+        shape = config.key_heads, config.head_size
+        self._cache_layout = CacheLayout(shape, shape, self._dtype, kv_cache_dtype)
+        self.kv_bytes_per_token = len(config.layers) * self._cache_layout.bytes_per_token
 
     def allocate_cache(self, blocks: int) -> None:
-        shape = self._config.key_heads, self._config.head_size
-        self._caches = [
-            LayerCache.allocate(blocks, shape, shape, self._dtype, self._device)
-            for _ in self._layers
-        ]
+        self._caches = [self._cache_layout.allocate(blocks, self._device) for _ in self._layers]
 
     @torch.no_grad()
     def forward(self, batch: Batch) -> Tensor:
@@ -39,7 +57,7 @@ class TorchDecoder:
         cos, sin = rotations(step.positions, self._frequencies, c.rope_scale)
         x = embedding(step.tokens, self._embedding)
         for layer, spec, cache in zip(self._layers, c.layers, self._caches, strict=True):
-            qkv = _apply(layer.qkv, rms_norm(x, layer.attention_norm, c.epsilon))
+            qkv = layer.qkv(rms_norm(x, layer.attention_norm, c.epsilon))
             q, k, v = qkv.view(len(x), -1, c.head_size).split(
                 [c.heads, c.key_heads, c.key_heads], 1
             )
@@ -49,25 +67,27 @@ class TorchDecoder:
             if spec.rotates:
                 q, k = rotate(q, cos, sin), rotate(k, cos, sin)
             attended = step.attend(cache, q, k, v, c.attention_scale, spec.window)
-            x = x + _apply(layer.output, attended.flatten(1))
-            gate_up = _apply(layer.gate_up, rms_norm(x, layer.mlp_norm, c.epsilon))
-            x = x + _apply(layer.down, swiglu(gate_up))
+            x = x + layer.output(attended.flatten(1))
+            gate_up = layer.gate_up(rms_norm(x, layer.mlp_norm, c.epsilon))
+            x = x + layer.down(swiglu(gate_up))
         x = rms_norm(x.index_select(0, step.logit_rows), self._final_norm, c.epsilon)
-        return linear(x, self._head).float()
+        return (self._head(x) if self._head else linear(x, self._embedding)).float()
 
-    def _place(self, *parts: Tensor) -> Tensor:
-        # cat copies even one part, which frees the result from the mapped file.
-        return torch.cat([part.to(self._device) for part in parts])
+    def _place(self, values: Tensor) -> Tensor:
+        # The copy frees it from the mapped file.
+        return values.to(self._device, copy=True)
 
-    def _place_layer(self, layer: LayerWeights) -> LayerWeights:
-        def placed(value: Any) -> Any:
-            if isinstance(value, Linear):
-                return Linear([self._place(*value.parts)], placed(value.bias))
-            return None if value is None else self._place(value)
+    def _prepare(self, layer: Linear) -> Multiply:
+        return prepare(join(layer.parts), layer.bias, self._dtype, self._device)
 
-        return LayerWeights(**{name: placed(value) for name, value in vars(layer).items()})
-
-
-def _apply(layer: Linear, x: Tensor) -> Tensor:
-    [weight] = layer.parts
-    return linear(x, weight, layer.bias)
+    def _place_layer(self, layer: LayerWeights) -> _Layer:
+        return _Layer(
+            attention_norm=self._place(layer.attention_norm),
+            qkv=self._prepare(layer.qkv),
+            query_norm=None if layer.query_norm is None else self._place(layer.query_norm),
+            key_norm=None if layer.key_norm is None else self._place(layer.key_norm),
+            output=self._prepare(layer.output),
+            mlp_norm=self._place(layer.mlp_norm),
+            gate_up=self._prepare(layer.gate_up),
+            down=self._prepare(layer.down),
+        )

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mlserver_llm.errors import LoadError
+from mlserver_llm.kernels.quantized import Weight, can_join
 from mlserver_llm.models.base import Unsupported
 from mlserver_llm.models.tuned.config import DecoderConfig
+from mlserver_llm.weights.source import WeightSource
 
-_EMBEDDING, _HEAD, _FINAL_NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
+_EMBEDDING, _FINAL_NORM = "model.embed_tokens.weight", "model.norm.weight"
+_HEAD = "lm_head"
 
 
 @dataclass(frozen=True)
 class Linear:
-    parts: list[Tensor]
+    parts: list[Weight]
     """`[outputs, inputs]` weights that read the same input, in the order of their outputs."""
     bias: Tensor | None
 
@@ -49,53 +49,62 @@ class Weights:
     Tensors may be views of a mapped file, so a decoder copies those that it keeps.
     """
 
-    def __init__(self, config: DecoderConfig, files: list[Path], dtype: torch.dtype) -> None:
-        if not files:
+    def __init__(self, config: DecoderConfig, source: WeightSource) -> None:
+        self._config, self._source, self.dtype = config, source, source.dtype
+        shapes = source.files.shapes
+        if not shapes:
             raise Unsupported("its weights are not in safetensors files")
-        self._config, self.dtype = config, dtype
-        self._files: dict[str, Path] = {}
-        shapes = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    for name in file.keys():  # noqa: SIM118 (not a dict)
-                        self._files[name] = path
-                        shapes[name] = tuple(file.get_slice(name).get_shape())
-            except (SafetensorError, OSError) as error:
-                raise LoadError(f"{path} is damaged ({error}); copy it again.") from error
-
-        expected = dict(self._expected_shapes())
+        expected = dict(self._float_shapes())
+        packed = set()
+        for layer, shape in self._linear_shapes():
+            if names := source.packed_names(layer):
+                packed |= {*names, f"{layer}.weight"}
+            else:
+                expected[f"{layer}.weight"] = shape
+        if source.format and not packed:
+            raise Unsupported("none of its layers is quantized as its config says")
         for name, shape in expected.items():
             if shapes.get(name) != shape:
                 raise Unsupported(f"it has no tensor {name} of shape {list(shape)}")
-        for name in shapes:
-            if name not in expected and not name.endswith("rotary_emb.inv_freq"):
+        for name in sorted(shapes.keys() - expected.keys() - packed):
+            # Early GPTQ checkpoints give every layer a bias, of zeros.
+            idle_bias = name.endswith(".bias") and not source.files.read(name).any()
+            if not idle_bias and not name.endswith("rotary_emb.inv_freq"):
                 raise Unsupported(f"it has the unknown tensor {name}")
 
     def embedding(self) -> Tensor:
-        return self._read(_EMBEDDING)
+        return self._source.floats(_EMBEDDING)
 
-    def head(self) -> Tensor | None:
+    def packable_embedding(self) -> Weight:
+        """For kernels that can look rows up in a quantized one."""
+        return self._source.table(_EMBEDDING)
+
+    def head(self, packable: bool = False) -> Weight | None:
         """`None` when the embedding is the head too."""
-        head = self._read(_HEAD) if _HEAD in self._files else None
-        is_copy = head is not None and self._config.tied and head.equal(self.embedding())
-        return None if is_copy else head
+        c, source, name = self._config, self._source, f"{_HEAD}.weight"
+        if source.packed_names(_HEAD):
+            return source.linear(_HEAD, c.vocab_size, c.hidden_size)
+        files = source.files
+        if name not in files or (c.tied and files.read(name).equal(files.read(_EMBEDDING))):
+            return None
+        return source.table(name) if packable else source.floats(name)
 
     def final_norm(self) -> Tensor:
-        return self._read(_FINAL_NORM)
+        return self._source.floats(_FINAL_NORM)
 
     def layer(self, index: int) -> LayerWeights:
-        prefix = f"model.layers.{index}."
+        source, prefix = self._source, f"model.layers.{index}."
 
         def norm(name: str) -> Tensor:
-            return self._read(f"{prefix}{name}.weight")
+            return source.floats(f"{prefix}{name}.weight")
 
         def linear(projection: _Projection) -> Linear:
-            names = [f"{prefix}{name}" for name in projection.outputs]
-            bias = (
-                torch.cat([self._read(f"{n}.bias") for n in names]) if projection.biased else None
-            )
-            return Linear([self._read(f"{name}.weight") for name in names], bias)
+            layers = {f"{prefix}{name}": size for name, size in projection.outputs.items()}
+            parts = [source.linear(name, size, projection.inputs) for name, size in layers.items()]
+            if not can_join(parts):
+                raise Unsupported(f"{' and '.join(layers)} are not quantized alike")
+            biases = [source.floats(f"{name}.bias") for name in layers if projection.biased]
+            return Linear(parts, torch.cat(biases) if biases else None)
 
         qkv, output, gate_up, down = map(linear, self._projections())
         return LayerWeights(
@@ -108,12 +117,6 @@ class Weights:
             gate_up=gate_up,
             down=down,
         )
-
-    def _read(self, name: str) -> Tensor:
-        # Opened anew each time, so that the file's pages leave this process with the tensor.
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
-        return tensor.to(self.dtype)
 
     def _projections(self) -> tuple[_Projection, ...]:
         c = self._config
@@ -130,12 +133,19 @@ class Weights:
             _Projection({"mlp.down_proj": c.hidden_size}, c.mlp_size, c.mlp_bias),
         )
 
-    def _expected_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+    def _linear_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
+        c, source = self._config, self._source
+        if not c.tied or f"{_HEAD}.weight" in source.files or source.packed_names(_HEAD):
+            yield _HEAD, (c.vocab_size, c.hidden_size)
+        for index in range(len(c.layers)):
+            for projection in self._projections():
+                for name, outputs in projection.outputs.items():
+                    yield f"model.layers.{index}.{name}", (outputs, projection.inputs)
+
+    def _float_shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         c = self._config
         yield _EMBEDDING, (c.vocab_size, c.hidden_size)
         yield _FINAL_NORM, (c.hidden_size,)
-        if not c.tied or _HEAD in self._files:
-            yield _HEAD, (c.vocab_size, c.hidden_size)
         norms = {"input_layernorm": c.hidden_size, "post_attention_layernorm": c.hidden_size}
         if c.qk_norm:
             norms |= {"self_attn.q_norm": c.head_size, "self_attn.k_norm": c.head_size}
@@ -145,6 +155,5 @@ class Weights:
                 yield f"{prefix}{name}.weight", (size,)
             for projection in self._projections():
                 for name, outputs in projection.outputs.items():
-                    yield f"{prefix}{name}.weight", (outputs, projection.inputs)
                     if projection.biased:
                         yield f"{prefix}{name}.bias", (outputs,)

@@ -1,0 +1,1 @@
+"""Writes a quantized copy of a model, as a compressed-tensors checkpoint."""

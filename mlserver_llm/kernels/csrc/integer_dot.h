@@ -1,0 +1,106 @@
+// Sums of unsigned codes times int8 activations, four to a lane. They are exact on every CPU.
+//
+// Dot<Width> gives:
+//   Value    how a staged activation is kept
+//   kOffset  what it takes off each code
+//   unpack   a vector of four codes to a lane, made ready for add()
+//   begin, add, end  a sum of at most one group's products, on top of `start`
+#pragma once
+
+#include "simd.h"
+
+namespace llm {
+
+#if defined(LLM_AVX512)
+
+template <int Width>
+struct Dot {
+  using Value = int8_t;
+  using Codes = __m512i;
+  using Sum = __m512i;
+  static constexpr int kOffset = 0;
+
+  static LLM_INLINE Codes unpack(Bits bytes) { return (Codes)bytes; }
+  static LLM_INLINE Sum begin(int32_t start) { return _mm512_set1_epi32(start); }
+  static LLM_INLINE void add(Sum& sum, Codes codes, const Value* x) {
+    // As assembly, since compilers copy the intrinsic's accumulator at every use.
+    const __m512i four = _mm512_set1_epi32(read<int32_t>(x));
+    __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(four));
+  }
+  static LLM_INLINE Vec end(Sum sum, int32_t) { return to_floats((Ints)sum); }
+};
+
+#elif defined(LLM_AVX2)
+
+template <int Width>
+struct Dot;
+
+// A group's sums fit 16 bits: 16 x 15 x 127.
+template <>
+struct Dot<4> {
+  using Value = int8_t;
+  using Codes = __m256i;
+  using Sum = __m256i;
+  static constexpr int kOffset = 0;
+
+  static LLM_INLINE Codes unpack(Bits bytes) { return (Codes)bytes; }
+  static LLM_INLINE Sum begin(int32_t) { return _mm256_setzero_si256(); }
+  static LLM_INLINE void add(Sum& sum, Codes codes, const Value* x) {
+    sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(codes, _mm256_set1_epi32(read<int32_t>(x))));
+    __asm__ volatile("" : "+x"(sum));
+  }
+  static LLM_INLINE Vec end(Sum sum, int32_t start) {
+    return to_floats((Ints)_mm256_madd_epi16(sum, _mm256_set1_epi16(1)) + start);
+  }
+};
+
+// Two products of unsigned bytes could overflow 16 bits, so codes are centred on zero, and their
+// signs move to the activations.
+template <>
+struct Dot<8> {
+  using Value = int8_t;
+  struct Codes { __m256i signs, sizes; };
+  using Sum = __m256i;
+  static constexpr int kOffset = 128;
+
+  static LLM_INLINE Codes unpack(Bits bytes) {
+    const __m256i centred = (__m256i)(bytes ^ 0x80808080);
+    return {centred, _mm256_abs_epi8(centred)};
+  }
+  static LLM_INLINE Sum begin(int32_t start) { return _mm256_set1_epi32(start); }
+  static LLM_INLINE void add(Sum& sum, const Codes& codes, const Value* x) {
+    const __m256i four = _mm256_sign_epi8(_mm256_set1_epi32(read<int32_t>(x)), codes.signs);
+    const __m256i pairs = _mm256_maddubs_epi16(codes.sizes, four);
+    sum = _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    __asm__ volatile("" : "+x"(sum));
+  }
+  static LLM_INLINE Vec end(Sum sum, int32_t) { return to_floats((Ints)sum); }
+};
+
+#else
+
+// In floats, which hold a group's sums exactly: they stay below 2^24.
+template <int Width>
+struct Dot {
+  using Value = float;
+  struct Codes { Vec byte[4]; };
+  using Sum = Vec;
+  static constexpr int kOffset = 0;
+
+  static LLM_INLINE Codes unpack(Bits bytes) {
+    Codes codes;
+    LLM_UNROLL
+    for (int i = 0; i < 4; ++i) codes.byte[i] = to_floats((Ints)(bytes >> 8 * i & 255));
+    return codes;
+  }
+  static LLM_INLINE Sum begin(int32_t start) { return splat(float(start)); }
+  static LLM_INLINE void add(Sum& sum, const Codes& codes, const Value* x) {
+    LLM_UNROLL
+    for (int i = 0; i < 4; ++i) sum = fma(codes.byte[i], splat(x[i]), sum);
+  }
+  static LLM_INLINE Vec end(Sum sum, int32_t) { return sum; }
+};
+
+#endif
+
+}  // namespace llm

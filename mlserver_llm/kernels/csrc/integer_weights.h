@@ -1,0 +1,162 @@
+// 4-bit and 8-bit weights: weight = (code - zero) x scale. Without Zeros, zero is the middle code.
+//
+// A panel is a run of sections. Each has its columns' scales, then any zeros in the same format,
+// then the codes of `groups_per_scale` groups as [word][column]. A word holds consecutive inputs,
+// lowest bits first.
+//
+// Activations are rounded to int8 with a scale for each row and group, so an outlier harms only
+// its own group, and no other row.
+#pragma once
+
+#include <algorithm>
+
+#include "abi.h"
+#include "integer_dot.h"
+#include "prefetcher.h"
+
+namespace llm {
+
+template <int Width, bool Zeros>
+class IntegerWeights {
+  using D = Dot<Width>;
+  static constexpr int kCodesPerWord = 32 / Width, kWords = kGroup / kCodesPerWord;
+  static constexpr int kMiddle = 1 << (Width - 1);
+  struct Codes { uint32_t words[kWords][kPanel]; };
+
+ public:
+  struct Inputs {
+    typename D::Value values[kGroup];
+    float scale;
+    int32_t start;  // corrects the dot product for offsets that all columns share
+    float negated_sum;
+  };
+
+  static constexpr int kTileRows = kLanes == 16 ? 12 : 4;
+  static constexpr int tile_vectors(int rows) { return rows == 1 && kLanes == 8 ? 4 : 2; }
+
+  explicit IntegerWeights(const Matrix& matrix)
+      : groups_(ceil_div(matrix.inputs, kGroup)), groups_per_scale_(matrix.groups_per_scale),
+        scale_format_(matrix.scale_format),
+        scales_bytes_(kPanel * (scale_format_ == kFloat32 ? 4 : 2)) {}
+
+  size_t panel_bytes() const { return ceil_div(groups_, groups_per_scale_) * section_bytes(); }
+
+  static LLM_INLINE void stage(const Vec (&group)[kGroup / kLanes], Inputs& to) {
+    float x[kGroup];
+    std::memcpy(x, group, sizeof x);
+    // Compared as integers, so that a NaN wins and reaches the result.
+    uint32_t peak_bits = 0;
+    _Pragma("GCC unroll 1")
+    for (const float& value : x) peak_bits = std::max(peak_bits, read<uint32_t>(&value) & 0x7fffffff);
+    const float peak = read<float>(&peak_bits), inverse = peak > 0x1p-100f ? 127 / peak : 0;
+
+    int8_t rounded[kGroup];
+    int32_t sum = 0;
+    _Pragma("GCC unroll 1")
+    for (int i = 0; i < kGroup; ++i) sum += rounded[i] = int8_t(nearest(x[i] * inverse));
+    // A 4-bit word's low nibbles are its even inputs, and its high ones the odd.
+    LLM_UNROLL
+    for (int i = 0; i < kGroup; ++i) {
+      to.values[i] = rounded[Width == 8 ? i : i / 8 * 8 + i % 4 * 2 + i / 4 % 2];
+    }
+    to.scale = peak / 127;
+    to.start = (D::kOffset - (Zeros ? 0 : kMiddle)) * sum;
+    to.negated_sum = float(-sum);
+  }
+
+  // The running sums stay in `result`: a group's integer sums need all the registers.
+  template <int Rows, int Vectors>
+  LLM_INLINE void multiply(float (*result)[kPanel], const char* panel, int column,
+                           const Inputs* inputs, int stride, Prefetcher& ahead) const {
+    LLM_UNROLL
+    for (int row = 0; row < Rows; ++row) std::fill_n(result[row] + column, Vectors * kLanes, 0.0f);
+    for (int first = 0; first < groups_; first += groups_per_scale_, panel += section_bytes()) {
+      for (int line = 0; line < header_bytes(); line += kCacheLine) ahead.advance<1>();
+      const Codes* codes = reinterpret_cast<const Codes*>(panel + header_bytes());
+      const Codes* end = codes + std::min(groups_per_scale_, groups_ - first);
+      for (; codes < end; ++codes, inputs += stride) {
+        typename D::Sum sums[Rows][Vectors];
+        dot(sums, *codes, column, inputs, ahead);
+        scale_and_add(result, sums, panel, column, inputs);
+      }
+    }
+  }
+
+  float weight(const char* panel, int input, int column) const {
+    const int group = input / kGroup, lane = column % kLanes;
+    const char* section = panel + group / groups_per_scale_ * section_bytes();
+    const Codes& codes =
+        reinterpret_cast<const Codes*>(section + header_bytes())[group % groups_per_scale_];
+    const uint32_t word = codes.words[input % kGroup / kCodesPerWord][column];
+    const float code = float(word >> input % kCodesPerWord * Width & (2 * kMiddle - 1));
+    const float zero = Zeros ? header(section + scales_bytes_, column - lane)[lane] : kMiddle;
+    return (code - zero) * header(section, column - lane)[lane];
+  }
+
+ private:
+  int header_bytes() const { return scales_bytes_ * (Zeros ? 2 : 1); }
+  size_t section_bytes() const { return header_bytes() + groups_per_scale_ * sizeof(Codes); }
+
+  LLM_INLINE Vec header(const char* values, int column) const {
+    if (scale_format_ == kFloat16) return load(reinterpret_cast<const F16*>(values) + column);
+    if (scale_format_ == kBfloat16) return load(reinterpret_cast<const Bf16*>(values) + column);
+    return load(reinterpret_cast<const float*>(values) + column);
+  }
+
+  template <int Rows, int Vectors>
+  static LLM_INLINE void dot(typename D::Sum (&sums)[Rows][Vectors], const Codes& codes, int column,
+                             const Inputs* inputs, Prefetcher& ahead) {
+    LLM_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      LLM_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[row][v] = D::begin(inputs[row].start);
+    }
+    _Pragma("GCC unroll 2")
+    for (int word = 0; word < kWords; ++word) {
+      ahead.advance<sizeof codes.words[0] / kCacheLine>();
+      LLM_UNROLL
+      for (int nibble = 0; nibble < 8 / Width; ++nibble) {
+        typename D::Codes w[Vectors];
+        LLM_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+          const Bits words = read<Bits>(&codes.words[word][column + v * kLanes]);
+          w[v] = D::unpack(Width == 8 ? words : words >> 4 * nibble & 0x0f0f0f0f);
+        }
+        LLM_UNROLL
+        for (int row = 0; row < Rows; ++row) {
+          const auto* four = inputs[row].values + word * kCodesPerWord + nibble * 4;
+          LLM_UNROLL
+          for (int v = 0; v < Vectors; ++v) D::add(sums[row][v], w[v], four);
+        }
+      }
+    }
+  }
+
+  template <int Rows, int Vectors>
+  LLM_INLINE void scale_and_add(float (*result)[kPanel], typename D::Sum (&sums)[Rows][Vectors],
+                                const char* section, int column, const Inputs* inputs) const {
+    Vec scales[Vectors], zeros[Vectors];
+    LLM_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      scales[v] = header(section, column + v * kLanes);
+      if (Zeros) zeros[v] = header(section + scales_bytes_, column + v * kLanes);
+    }
+    LLM_UNROLL
+    for (int row = 0; row < Rows; ++row) {
+      const Vec scale = splat(inputs[row].scale), negated_sum = splat(inputs[row].negated_sum);
+      LLM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        Vec sum = D::end(sums[row][v], inputs[row].start);
+        if (Zeros) sum = fma(zeros[v], negated_sum, sum);
+        float* total = result[row] + column + v * kLanes;
+        store(total, fma(sum, scales[v] * scale, load(total)));
+      }
+    }
+  }
+
+  const int groups_, groups_per_scale_;
+  const Format scale_format_;
+  const int scales_bytes_;
+};
+
+}  // namespace llm

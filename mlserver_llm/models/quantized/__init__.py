@@ -1,0 +1,1 @@
+"""Our quantized linear layer inside a transformers model."""

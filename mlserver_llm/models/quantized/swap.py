@@ -1,0 +1,111 @@
+"""Swaps our layers into a model before transformers loads it, so their floats are never held."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from mlserver_llm.errors import LoadError
+from mlserver_llm.kernels import torch_linear
+from mlserver_llm.kernels.native.library import Kernels
+from mlserver_llm.kernels.native.linear import NativeLinear
+from mlserver_llm.kernels.native.memory import Arena
+from mlserver_llm.kernels.native.packing import can_pack
+from mlserver_llm.kernels.quantized import QuantizedWeight
+from mlserver_llm.models.quantized.layers import Expert, QuantizedExperts, QuantizedLinear
+from mlserver_llm.models.quantized.sites import Site, find_sites
+from mlserver_llm.weights.source import WeightSource
+
+_METHOD = "mlserver_llm"
+
+
+class LayerSwap:
+    """Give `quantization_config()` to `from_pretrained`, and then call `fill()`."""
+
+    def __init__(self, source: WeightSource, kernels: Kernels | None) -> None:
+        self._source, self._kernels = source, kernels
+        self._layers: dict[Site, QuantizedLinear] = {}
+
+    def quantization_config(self) -> Any:
+        # Not the bound method, which transformers would copy along with all that it holds.
+        return _Config(lambda model: self._swap(model))
+
+    def fill(self) -> None:
+        source, arena = self._source, Arena()
+        for site, layer in self._layers.items():
+            weight = source.linear(site.layer, site.outputs, site.inputs, site.transposed)
+            name = f"{site.layer}.bias"
+            biased = site.biased or name in source.files
+            bias = source.floats(name, (site.outputs,)) if biased else None
+            if self._kernels and isinstance(weight, QuantizedWeight) and can_pack(weight):
+                layer.multiply = NativeLinear(self._kernels, arena, weight, bias)
+            else:
+                layer.multiply = torch_linear.prepare(weight, bias, source.dtype, source.device)
+
+    def _swap(self, model: Any) -> None:
+        source = self._source
+        by_module: dict[str, list[Site]] = defaultdict(list)
+        for site in find_sites(model, source):
+            by_module[site.module].append(site)
+        chosen = {name: own for name, own in by_module.items() if any(map(self._is_quantized, own))}
+        if not chosen:
+            raise LoadError(
+                f"Model {source.files.model!r} has no linear layer that `quantization` applies to."
+                if source.format is None
+                else f"Model {source.files.model!r} has a `quantization_config` in its "
+                "config.json, but no tensor in that format; correct the config."
+            )
+        for name, sites in chosen.items():
+            self._layers |= {s: QuantizedLinear(s.outputs, s.inputs, source.dtype) for s in sites}
+            original = model.get_submodule(name)
+            stand_in = self._experts(original, sites) if sites[0].expert else self._layers[sites[0]]
+            model.set_submodule(name, stand_in)
+        # Their tensors are ours to read, so transformers need not report them as unused.
+        names = {*chosen, *(site.layer for site in self._layers if not site.expert)}
+        ours = f"({'|'.join(map(re.escape, sorted(names)))})\\."
+        model._keys_to_ignore_on_load_unexpected = {
+            *(model._keys_to_ignore_on_load_unexpected or ()),
+            ours,
+        }
+
+    def _is_quantized(self, site: Site) -> bool:
+        source = self._source
+        return bool(source.packed_names(site.layer)) if source.format else site.worth_quantizing
+
+    def _experts(self, original: Any, sites: list[Site]) -> QuantizedExperts:
+        layers = {site.expert: self._layers[site] for site in sites}
+
+        def find(number: int, role: str) -> QuantizedLinear:
+            if (number, role) not in layers:
+                raise LoadError(
+                    f"Model {self._source.files.model!r} lacks the {role} projection of expert "
+                    f"{number} in {sites[0].module}; use a complete checkpoint."
+                )
+            return layers[number, role]
+
+        numbers = range(len(original.down_proj))
+        experts = [Expert(find(n, "gate"), find(n, "up"), find(n, "down")) for n in numbers]
+        return QuantizedExperts(experts, original._apply_gate)
+
+
+@register_quantization_config(_METHOD)
+class _Config(QuantizationConfigMixin):
+    def __init__(self, swap: Callable[[Any], None]) -> None:
+        self.quant_method, self.swap = _METHOD, swap
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"quant_method": _METHOD}
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):
+    is_trainable = False
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        self.quantization_config.swap(model)

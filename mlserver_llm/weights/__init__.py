@@ -1,0 +1,1 @@
+"""Reads a checkpoint's weights, quantized or not, and quantizes them."""
