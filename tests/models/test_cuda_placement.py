@@ -85,9 +85,16 @@ def test_attention_with_a_window_a_cap_and_sinks_stays_on_the_device():
 
 def test_the_sampler_stays_on_the_device():
     everything = {
-        "temperature": 0.7, "top_k": 5, "top_p": 0.9, "min_p": 0.1, "min_tokens": 9,
-        "repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1,
-        "logit_bias": [(3, 1.0), (4, 1.0)], "stop_token_ids": [2, 9],
+        "temperature": 0.7,
+        "top_k": 5,
+        "top_p": 0.9,
+        "min_p": 0.1,
+        "min_tokens": 9,
+        "repetition_penalty": 1.1,
+        "presence_penalty": 0.1,
+        "frequency_penalty": 0.1,
+        "logit_bias": [(3, 1.0), (4, 1.0)],
+        "stop_token_ids": [2, 9],
     }
     sequences = [Sequence(job(0, [1, 2]))] + [
         Sequence(job(i, [1, 2], **everything)) for i in (1, 2)
