@@ -37,6 +37,7 @@ class Sampling:
     """How to choose tokens and when to stop. Each default leaves the model's choice as it is."""
 
     max_tokens: int
+    """0 only with `prompt_logprobs`; the prompt may then fill the context."""
     min_tokens: int = 0
     temperature: float = 0.0
     top_k: int = 0
@@ -49,6 +50,10 @@ class Sampling:
     logit_bias: Sequence[tuple[int, float]] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    logprobs: int | None = None
+    """Asks for each new token's `Logprob`, with this many of the likeliest tokens."""
+    prompt_logprobs: bool = False
+    """Asks the same for the prompt's tokens, unless the job resumes from `generated`."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +72,15 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    """Finite, and from the model's own distribution: before bias, penalties and temperature."""
+
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+    """The likeliest ids in this place, best first."""
+
+
+@dataclass(frozen=True)
 class Event:
     """A job's progress. One with a finish reason or an error is its last."""
 
@@ -79,6 +93,10 @@ class Event:
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    logprobs: Sequence[Logprob] = ()
+    """One for each of `tokens`, if asked."""
+    prompt_logprobs: Sequence[Logprob] = ()
+    """Those of the next prompt tokens, from the second on. All come before any new token."""
 
     @property
     def is_last(self) -> bool:

@@ -39,7 +39,7 @@ class BlockPool:
 
     def admit(self, sequence: Sequence) -> int | None:
         holding = _Holding()
-        shareable = (len(sequence.tokens) - 1) // BLOCK_SIZE if self._share_prefixes else 0
+        shareable = sequence.skippable // BLOCK_SIZE if self._share_prefixes else 0
         for index in range(shareable):
             block = self._block_by_digest.get(_digest(sequence, holding, index))
             if block is None:

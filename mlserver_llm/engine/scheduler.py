@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from mlserver_llm.engine.sequence import Sequence
 from mlserver_llm.engine.store import KVStore, Traits
 
+# Each scored token takes a whole vocabulary of logits, so the token budget is too loose a bound.
+MOST_SCORES_PER_STEP = 256
+
 
 @dataclass(frozen=True, slots=True)
 class Work:
@@ -19,6 +22,12 @@ class Work:
     end: int
     samples: bool
     """Whether that reaches the last token, whose logits choose the next."""
+    scores: int = 0
+    """How many tokens, at the end but before one that samples, give a prompt logprob."""
+
+    @property
+    def logits(self) -> int:
+        return self.scores + self.samples
 
 
 class Scheduler:
@@ -91,6 +100,7 @@ class _Plan:
     def __init__(self, store: KVStore, budget: int) -> None:
         self._store = store
         self.budget = budget
+        self._scores_left = MOST_SCORES_PER_STEP
         self.work: list[Work] = []
 
     def extend(self, sequences: list[Sequence]) -> None:
@@ -99,8 +109,16 @@ class _Plan:
 
     def add(self, sequence: Sequence, whole: bool = False) -> None:
         count = sequence.uncomputed if whole else min(sequence.uncomputed, self.budget)
-        start = sequence.computed
+        start, scores = sequence.computed, 0
+        if sequence.unscored:
+            first = sequence.skippable
+            if not whole:
+                count = min(count, first + self._scores_left - start)
+            scores = min(max(start + count - first, 0), sequence.unscored)
+            sequence.unscored -= scores
+            self._scores_left -= scores
         sequence.computed += count
-        self.budget -= count
+        # Running out of scores ends the step, so that only its last prompt is ever cut short.
+        self.budget = self.budget - count if self._scores_left > 0 else 0
         self._store.commit(sequence)
-        self.work.append(Work(sequence, start, start + count, samples=sequence.uncomputed == 0))
+        self.work.append(Work(sequence, start, start + count, sequence.uncomputed == 0, scores))

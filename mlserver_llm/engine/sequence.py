@@ -1,11 +1,13 @@
 """A job's progress inside an engine."""
 
+import math
 import secrets
 
-from mlserver_llm.contract import Event, FinishReason, Job
+from mlserver_llm.contract import Event, FinishReason, Job, Logprob
 
 NO_TOKEN = -1
 """What the sampler gives for a row whose logits are not finite."""
+_NOT_FINITE = "The model gave no finite logits. If `dtype` is float16, try bfloat16."
 
 
 class Sequence:
@@ -18,6 +20,9 @@ class Sequence:
         """How many of `tokens` have their keys and values stored, or scheduled to be."""
         self.cached_tokens: int | None = None
         """The prompt tokens that were found in the prefix cache, when first admitted."""
+        scores_prompt = job.sampling.prompt_logprobs and not job.generated
+        self.unscored = len(job.prompt) - 1 if scores_prompt else 0
+        """How many of the prompt's last tokens still need a logprob. Preemption leaves it be."""
 
     @property
     def generated(self) -> int:
@@ -27,12 +32,21 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
-    def append(self, token: int) -> Event:
+    @property
+    def skippable(self) -> int:
+        """How many leading tokens need no logits, and so may come from a prefix cache."""
+        return len(self.tokens) - 1 - self.unscored
+
+    def report_prompt(self, entries: list[Logprob]) -> Event:
+        if any(math.isnan(entry.logprob) for entry in entries):
+            return Event(self.job.id, error=_NOT_FINITE)
+        return Event(self.job.id, prompt_logprobs=entries)
+
+    def append(self, token: int, logprob: Logprob | None = None) -> Event:
+        if self.job.sampling.max_tokens == 0:
+            return Event(self.job.id, finish_reason="length")
         if token == NO_TOKEN:
-            return Event(
-                self.job.id,
-                error="The model gave no finite logits. If `dtype` is float16, try bfloat16.",
-            )
+            return Event(self.job.id, error=_NOT_FINITE)
         self.tokens.append(token)
         reason: FinishReason | None = None
         if token in self.stop_ids:
@@ -40,7 +54,11 @@ class Sequence:
         elif self.generated >= self.job.sampling.max_tokens:
             reason = "length"
         return Event(
-            self.job.id, [token], cached_tokens=self.cached_tokens or 0, finish_reason=reason
+            self.job.id,
+            [token],
+            cached_tokens=self.cached_tokens or 0,
+            finish_reason=reason,
+            logprobs=[logprob] if logprob else (),
         )
 
 

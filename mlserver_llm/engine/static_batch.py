@@ -1,5 +1,6 @@
 """Static batches over a blocking `generate`, each row streamed and cancelled on its own."""
 
+import dataclasses
 import logging
 import queue
 import threading
@@ -7,7 +8,7 @@ import threading
 from torch import Tensor
 
 from mlserver_llm.contract import Capabilities, Event, Job
-from mlserver_llm.engine.sampler import sample
+from mlserver_llm.engine.logprobs import sample_with_logprobs
 from mlserver_llm.engine.sequence import Sequence, step_failure
 from mlserver_llm.models.base import LoopingModel
 
@@ -20,7 +21,9 @@ _STEPS_BEFORE_REGROUPING = 128
 
 class StaticBatchEngine:
     def __init__(self, model: LoopingModel, capabilities: Capabilities, token_budget: int) -> None:
-        self.capabilities = capabilities
+        # `generate` shows no logits for the prompt.
+        unsupported = (*capabilities.unsupported_options, "prompt_logprobs")
+        self.capabilities = dataclasses.replace(capabilities, unsupported_options=unsupported)
         self._model = model
         self._token_budget = token_budget
         self._open: dict[int, Sequence] = {}  # in order of arrival
@@ -71,14 +74,14 @@ class StaticBatchEngine:
             chosen: list[int | None] = []
             events = []
             # Any value will do for a row that is finished, or is only retracing its tokens.
-            drawn = sample(logits.float().clone(), batch).tolist()
+            drawn, logprobs = sample_with_logprobs(logits.float().clone(), batch)
             for sequence, token in zip(batch, drawn, strict=True):
                 if sequence.job.id not in self._open:
                     chosen.append(None)
                 elif not self._model.continues_prompt and step < sequence.generated:
                     chosen.append(sequence.tokens[len(sequence.job.prompt) + step])
                 else:
-                    events.append(event := sequence.append(token))
+                    events.append(event := sequence.append(token, logprobs.get(sequence)))
                     chosen.append(None if event.is_last else token)
             self._publish(events)
             step += 1

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlserver_llm.contract import Capabilities, Event, Job
 from mlserver_llm.engine.blocks import BlockPool
-from mlserver_llm.engine.sampler import sample
+from mlserver_llm.engine.logprobs import sample_with_logprobs, score_prompts
 from mlserver_llm.engine.scheduler import Scheduler, Work
 from mlserver_llm.engine.sequence import Sequence, step_failure
 from mlserver_llm.engine.store import KVStore, Traits
@@ -25,7 +25,7 @@ class StepRunner(Protocol):
     def traits(self) -> Traits: ...
 
     def run(self, plan: list[Work]) -> Tensor:
-        """One row of float32 logits for each piece of work that samples."""
+        """Float32 logits for the last `logits` tokens of each piece of work, in order."""
 
 
 class PagedRunner:
@@ -43,7 +43,7 @@ class PagedRunner:
                     tokens=work.sequence.tokens[work.start : work.end],
                     position=work.start,
                     blocks=self.store.table(work.sequence),
-                    logits=int(work.samples),
+                    logits=work.logits,
                 )
                 for work in plan
             ]
@@ -70,10 +70,15 @@ class SteppingEngine:
     def step(self) -> list[Event]:
         plan = self._scheduler.schedule()
         sampled = [work.sequence for work in plan if work.samples]
+        events: list[Event] = []
         try:
             logits = self.runner.run(plan)
-            tokens = sample(logits, sampled).tolist() if sampled else []
-            events = [s.append(token) for s, token in zip(sampled, tokens, strict=True)]
+            if len(logits) > len(sampled):
+                events, logits, sampled = score_prompts(logits, plan)
+            if sampled:
+                tokens, logprobs = sample_with_logprobs(logits, sampled)
+                pairs = zip(sampled, tokens, strict=True)
+                events += [s.append(token, logprobs.get(s)) for s, token in pairs]
         except Exception as error:
             logger.exception("A model step failed.")
             self.runner.store.forget_prefixes()

@@ -21,7 +21,7 @@ class KVStore(Protocol):
         """Takes room for all its tokens, or returns `None` and takes nothing.
 
         Returns how many leading tokens are stored already: 0 unless the store shares prefixes,
-        and never all, since sampling needs the last one's logits.
+        and at most `sequence.skippable`, since the others' logits are needed.
         """
 
     def reserve(self, sequence: Sequence) -> bool:

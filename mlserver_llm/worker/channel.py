@@ -7,7 +7,7 @@ From it: `ready` or `failed` once, `events` for each step, and `log` at any time
 import json
 from typing import Any
 
-from mlserver_llm.contract import Job, Sampling
+from mlserver_llm.contract import Event, Job, Logprob, Sampling
 
 
 def encode(kind: str, body: Any) -> bytes:
@@ -26,3 +26,10 @@ class Decoder:
 
 def to_job(fields: dict[str, Any]) -> Job:
     return Job(**{**fields, "sampling": Sampling(**fields["sampling"])})
+
+
+def to_event(fields: dict[str, Any]) -> Event:
+    for name in ("logprobs", "prompt_logprobs"):
+        if fields[name]:
+            fields[name] = [Logprob(**entry) for entry in fields[name]]
+    return Event(**fields)

@@ -23,7 +23,7 @@ _EXIT_GRACE_SECONDS = 5
 
 
 class _Mailbox:
-    """One job's unread events. A job's `max_tokens` bounds it, so no reader is ever waited for."""
+    """One job's unread events. A job's length bounds it, so no reader is ever waited for."""
 
     def __init__(self, deadline: asyncio.TimerHandle) -> None:
         self.deadline = deadline
@@ -105,7 +105,7 @@ class Worker(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         for kind, body in self._decoder.feed(data):
             if kind == "events":
-                self._deliver([Event(**fields) for fields in body])
+                self._deliver([channel.to_event(fields) for fields in body])
             elif kind == "log":
                 logger.log(body[0], "%s", body[1])
             elif kind == "failed":
