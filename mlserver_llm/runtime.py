@@ -66,7 +66,11 @@ class LLMRuntime(MLModel):
 
     @custom_handler(rest_path="/v1/chat/completions")
     async def _chat_completions(self, request: Request) -> Response:
-        return await openai.chat_completions(request)
+        return await openai.answer(request, openai.ChatCall)
+
+    @custom_handler(rest_path="/v1/completions")
+    async def _completions(self, request: Request) -> Response:
+        return await openai.answer(request, openai.CompletionCall)
 
     def _v2(self) -> V2:
         if self._generator is None:

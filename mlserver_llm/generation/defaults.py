@@ -12,7 +12,7 @@ from mlserver_llm.generation.options import ALIASES, NOT_SUPPORTED, Options, par
 logger = logging.getLogger("mlserver.llm")
 
 _NEUTRAL = Sampling(max_tokens=0)
-_SAMPLING_FIELDS = frozenset(field.name for field in dataclasses.fields(Sampling))
+_SAMPLING_FIELDS = {f.name for f in dataclasses.fields(Sampling)} & Options.model_fields.keys()
 
 
 def read_configured(default_generate_kwargs: dict[str, Any]) -> Options:
@@ -38,15 +38,18 @@ class Defaults:
         self._levels = configured, self._read_checkpoint(checkpoint, tokenizer_eos)
         logger.info("Request defaults: %s", _merge(*self._levels).model_dump(exclude_none=True))
 
-    def apply(self, options: Options, fallback_temperature: float) -> Options:
+    def apply(
+        self, options: Options, fallback_temperature: float, fallback_max_tokens: int | None = None
+    ) -> Options:
         self._check(options)
-        levels = options, *self._levels
+        configured, checkpoint = self._levels
+        levels = options, configured, Options(max_tokens=fallback_max_tokens), checkpoint
         temperature = _temperature(levels, fallback_temperature)
         return _merge(*levels).model_copy(update={"temperature": temperature})
 
     def _check(self, options: Options) -> None:
         for name in self._capabilities.unsupported_options:
-            value, neutral = getattr(options, name), getattr(_NEUTRAL, name)
+            value, neutral = getattr(options, name, None), getattr(_NEUTRAL, name)
             if value not in (None, neutral, [], {}):
                 raise InvalidRequest(f"This model's engine does not support `{name}`.")
         size = self._capabilities.vocab_size
@@ -75,6 +78,13 @@ class Defaults:
 
 
 def to_sampling(options: Options, prompt_tokens: int, max_model_len: int) -> Sampling:
+    if options.max_tokens == 0:
+        if prompt_tokens > max_model_len:
+            raise InvalidRequest(
+                f"The prompt has {prompt_tokens} tokens, more than the model's context of "
+                f"{max_model_len}; shorten the prompt."
+            )
+        return _NEUTRAL
     if prompt_tokens >= max_model_len:
         raise InvalidRequest(
             f"The prompt has {prompt_tokens} tokens, but the model's context of {max_model_len} "

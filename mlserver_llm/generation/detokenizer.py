@@ -6,6 +6,7 @@ from mlserver_llm.generation.tokenizer import Tokenizer
 
 _INCOMPLETE = "\ufffd"
 _MOST_CONTEXT = 8
+_LONGEST_WINDOW = 64
 
 
 class Detokenizer:
@@ -35,7 +36,16 @@ class Detokenizer:
         if whole == text:
             self._restart(self._window[self._boundary :])
             self._boundary = len(self._window)
+        if len(self._window) > _LONGEST_WINDOW:
+            # Bytes that never make a character would otherwise take quadratic time.
+            unsure = int(whole != text)
+            new += text[self._sent : len(text) - unsure]
+            self._window, self._boundary = self._window[-_MOST_CONTEXT:], 0
+            self._sent = len(self._tokenizer.decode(self._window)) - unsure
         return new
+
+    def held(self) -> str:
+        return self._tokenizer.decode(self._window)[self._sent :]
 
     def _restart(self, window: list[int]) -> bool:
         """Moves to `window`, if it is whole text that can stand before the next token."""
@@ -44,3 +54,16 @@ class Detokenizer:
             return False
         self._window, self._sent = window, len(text)
         return True
+
+
+def echo_pieces(tokenizer: Tokenizer, prompt: Sequence[int], typed: str | None) -> list[str]:
+    """Each prompt token's text. Special ones show, unless the tokenizer put them around `typed`."""
+    detokenizer, special = Detokenizer(tokenizer), tokenizer.special_ids
+    pieces = [tokenizer.decode([t]) if t in special else detokenizer.push(t) for t in prompt]
+    if typed is not None:
+        if prompt[0] in special and not typed.startswith(pieces[0]):
+            pieces[0] = ""
+        if prompt[-1] in special and not typed.endswith(pieces[-1]):
+            pieces[-1] = ""
+    pieces[-1] += detokenizer.held()
+    return pieces

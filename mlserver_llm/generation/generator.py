@@ -4,18 +4,19 @@ import asyncio
 import itertools
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mlserver_llm.checkpoint import Checkpoint
-from mlserver_llm.contract import Capabilities, Job
+from mlserver_llm.contract import Capabilities, Event, Job, Sampling
 from mlserver_llm.errors import InvalidRequest, LoadError, Overloaded
 from mlserver_llm.generation.defaults import Defaults, read_configured, to_sampling
-from mlserver_llm.generation.detokenizer import Detokenizer
+from mlserver_llm.generation.detokenizer import Detokenizer, echo_pieces
 from mlserver_llm.generation.prompts import Prompter
 from mlserver_llm.generation.reply import Reply
 from mlserver_llm.generation.request import Delta, Request
 from mlserver_llm.generation.tokenizer import Tokenizer
+from mlserver_llm.generation.transcript import Transcript
 from mlserver_llm.settings import Settings
 from mlserver_llm.worker.client import Worker
 
@@ -26,6 +27,8 @@ class Prepared:
 
     job: Job
     stops: list[str]
+    echo: list[str]
+    """The text of each prompt token, if the reply begins with them."""
 
 
 @dataclass(frozen=True)
@@ -85,36 +88,57 @@ class Generator:
     async def stream(self, prepared: Prepared) -> AsyncGenerator[Delta, None]:
         """Closing it cancels the work."""
         self.check_room()
-        job = prepared.job
-        context = job.prompt if self._capabilities.continues_prompt else ()
-        reply = Reply(job, Detokenizer(self._text.tokenizer, context), prepared.stops)
+        job, reply = prepared.job, self._reply(prepared)
+        if job.sampling.max_tokens == 0 and not job.sampling.prompt_logprobs:
+            yield reply.extend([Event(job.id, finish_reason="length")])  # only an echo
+            return
         async with aclosing(self._worker.run(job)) as progress:
             async for events in progress:
                 delta = reply.extend(events)
                 if delta.finish:
                     break
-                if delta.text:
+                if delta.text or delta.tokens:
                     yield delta
         # After the close, so that a stop string frees the engine without waiting for the client.
         yield delta
 
-    async def complete(self, prepared: Prepared) -> Delta:
-        async with aclosing(self.stream(prepared)) as stream:
-            deltas = [delta async for delta in stream]
-        return Delta("".join(delta.text for delta in deltas), deltas[-1].finish)
-
     async def close(self) -> None:
         await self._worker.close()
 
+    def _reply(self, prepared: Prepared) -> Reply:
+        job, tokenizer = prepared.job, self._text.tokenizer
+        context = job.prompt if self._capabilities.continues_prompt else ()
+        transcript = None
+        if job.sampling.logprobs is not None:
+            transcript = Transcript(tokenizer, job.prompt, prepared.echo)
+        detokenizer = Detokenizer(tokenizer, context)
+        return Reply(job, detokenizer, prepared.stops, "".join(prepared.echo), transcript)
+
     def _prepare(self, request: Request) -> Prepared:
         limits = self._capabilities
-        options = self._defaults.apply(request.options, request.fallback_temperature)
+        options = self._defaults.apply(
+            request.options, request.fallback_temperature, request.fallback_max_tokens
+        )
         prompt = self._text.prompter.encode(request, limits.max_model_len)
         if max(prompt) >= limits.vocab_size:
             raise InvalidRequest(f"The prompt has token {max(prompt)}, which the model lacks.")
         sampling = to_sampling(options, len(prompt), limits.max_model_len)
+        if request.logprobs is not None:
+            sampling = self._with_logprobs(sampling, request)
         job = Job(next(self._job_ids), prompt, sampling, options.eos_token_id or ())
-        return Prepared(job, options.stop or [])
+        typed = request.prompt if isinstance(request.prompt, str) else None
+        echo = echo_pieces(self._text.tokenizer, prompt, typed) if request.echo else []
+        return Prepared(job, options.stop or [], echo)
+
+    def _with_logprobs(self, sampling: Sampling, request: Request) -> Sampling:
+        unsupported = self._capabilities.unsupported_options
+        if "logprobs" in unsupported:
+            raise InvalidRequest("This model's engine does not support `logprobs`.")
+        if request.echo and "prompt_logprobs" in unsupported:
+            raise InvalidRequest(
+                "This model's engine can't score a prompt; leave out `echo` or `logprobs`."
+            )
+        return replace(sampling, logprobs=request.logprobs, prompt_logprobs=request.echo)
 
 
 async def _load_both_sides(worker: Worker, settings: Settings) -> tuple[Capabilities, _Text]:

@@ -29,6 +29,7 @@ NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "logprobs": (False,),
     "top_logprobs": (0,),
     "echo": (False,),
+    "suffix": ("",),
     "skip_special_tokens": (True,),
     "response_format": ({"type": "text"},),
     "tools": ([],),
@@ -52,7 +53,7 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    max_tokens: Annotated[Whole, Field(ge=1)] | None = None
+    max_tokens: Annotated[Whole, Field(ge=0)] | None = None
     max_length: Annotated[Whole, Field(ge=2)] | None = None
     min_tokens: Annotated[Whole, Field(ge=0)] | None = None
     do_sample: bool | None = None
@@ -75,7 +76,7 @@ class Options(BaseModel):
     chat_template_kwargs: dict[str, Any] | None = None
 
 
-def parse_options(given: Mapping[str, Any]) -> Options:
+def parse_options(given: Mapping[str, Any], echo: bool = False) -> Options:
     values: dict[str, Any] = {}
     spelt: dict[str, str] = {}
     for key, value in given.items():
@@ -97,6 +98,10 @@ def parse_options(given: Mapping[str, Any]) -> Options:
         for name, key in spelt.items():
             message = message.replace(f"`{name}", f"`{key}")
         raise InvalidRequest(f"Wrong option {message}") from None
-    if options.min_tokens and options.max_tokens and options.min_tokens > options.max_tokens:
+    if options.max_tokens == 0 and not echo:
+        raise InvalidRequest(
+            f"`{spelt['max_tokens']}` must be at least 1, except with `echo` on /v1/completions."
+        )
+    if options.max_tokens is not None and (options.min_tokens or 0) > options.max_tokens:
         raise InvalidRequest(f"`{spelt['min_tokens']}` is greater than `{spelt['max_tokens']}`.")
     return options

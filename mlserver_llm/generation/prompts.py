@@ -36,6 +36,8 @@ class Prompter:
 
     def encode(self, request: Request, max_model_len: int) -> list[int]:
         prompt, variables = request.prompt, request.variables
+        if isinstance(prompt, tuple):
+            return list(prompt)
         if variables and not self._template:
             raise InvalidRequest(
                 f"Unknown input `{shorten(next(iter(variables)))}`: only a `prompt_utils` "
@@ -50,7 +52,7 @@ class Prompter:
         if isinstance(prompt, str) and (self._chats or not self._template):
             ids = self._tokenizer.encode(prompt, add_special_tokens=True)
         else:
-            text = self._render_request(request)
+            text = self._render_request(prompt, request)
             # A checkpoint's template writes its own BOS; one from the settings may rely on ours.
             ids = self._tokenizer.encode(text, add_special_tokens=self._template is not None)
         if not ids:
@@ -73,13 +75,13 @@ class Prompter:
                 f"{max_model_len} tokens holds; shorten it."
             )
 
-    def _render_request(self, request: Request) -> str:
+    def _render_request(self, prompt: str | list[Message], request: Request) -> str:
         variables = (request.options.chat_template_kwargs or {}) | request.variables
-        if isinstance(request.prompt, str):
-            messages = [{"role": "user", "content": request.prompt}]
-            variables["prompt"] = [request.prompt]
+        if isinstance(prompt, str):
+            messages = [{"role": "user", "content": prompt}]
+            variables["prompt"] = [prompt]
         else:
-            messages = request.prompt
+            messages = prompt
         if not messages and not request.variables:
             raise InvalidRequest("There are no messages: send `role` and `content`.")
         messages = [self._for_template(message) for message in messages]

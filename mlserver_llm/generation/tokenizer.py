@@ -40,12 +40,13 @@ class Tokenizer:
         longest_first = sorted(self._markers, key=len, reverse=True)
         self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._hide = functools.cache(self._hidden_form)
+        self.spell = functools.cache(self._spell)
 
         if backend := getattr(pretrained, "backend_tokenizer", None):
             own = [backend.normalizer] if backend.normalizer is not None else []
             backend.normalizer = normalizers.Sequence([normalizers.Replace(_HIDER, ""), *own])
         # The first call resets truncation and padding; later ones only read, so threads can share.
-        self.encode("a")
+        self._letter = self.encode("a")
 
     @classmethod
     def load(
@@ -90,6 +91,14 @@ class Tokenizer:
         if isinstance(value, list):
             return [self.as_text(item) for item in value]
         return value
+
+    def _spell(self, token: int) -> str | None:
+        """A token's text in mid-sentence, or `None` if that is not whole characters."""
+        if token in self.special_ids:
+            return self.decode([token])
+        # Alone, it could lose its leading space.
+        text = self.decode([*self._letter, token]).removeprefix(self.decode(self._letter))
+        return text if text and "\ufffd" not in text else None
 
     def _hidden_form(self, marker: str) -> str:
         hidden = marker[0] + _HIDER + marker[1:]

@@ -12,8 +12,9 @@ from pydantic_core import from_json
 from mlserver_llm.errors import InvalidRequest
 from mlserver_llm.generation.generator import Generator, Prepared
 from mlserver_llm.generation.options import ALIASES, Options, parse_options
-from mlserver_llm.generation.request import Delta, Finish, Message, Request
+from mlserver_llm.generation.request import Finish, Message, Request
 from mlserver_llm.protocols.failures import explain
+from mlserver_llm.protocols.rows import interleave, prepare_rows
 from mlserver_llm.protocols.tensors import read_strings
 from mlserver_llm.validation import shorten
 
@@ -58,19 +59,19 @@ class V2:
 
     async def _prepare(self, payload: InferenceRequest) -> list[Prepared]:
         requests = await asyncio.to_thread(_read_requests, payload)
-        self._generator.check_room(len(requests))
-        return [await self._generator.prepare(request) for request in requests]
+        return await prepare_rows(self._generator, requests)
 
     async def _progress(
         self, rows: list[Prepared]
     ) -> AsyncGenerator[tuple[list[str], dict[str, Any]], None]:
         """Each row's new text, and at the end the reply's parameters."""
         finishes: list[Finish] = []
-        async with aclosing(_interleave([self._generator.stream(row) for row in rows])) as rounds:
+        async with aclosing(interleave(self._generator, rows)) as rounds:
             async for deltas in rounds:
-                finishes += [delta.finish for delta in deltas if delta.finish]
+                finishes += [delta.finish for delta in deltas.values() if delta.finish]
                 done = len(finishes) == len(rows)
-                yield [delta.text for delta in deltas], _totals(finishes) if done else {}
+                texts = [deltas[row].text if row in deltas else "" for row in range(len(rows))]
+                yield texts, _totals(finishes) if done else {}
 
     def _response(
         self, payload: InferenceRequest, texts: list[str], parameters: dict[str, Any]
@@ -150,27 +151,3 @@ def _totals(finishes: list[Finish]) -> dict[str, Any]:
         "completion_tokens": sum(f.completion_tokens for f in finishes),
         "cached_tokens": sum(f.cached_tokens for f in finishes),
     }
-
-
-async def _interleave(
-    streams: list[AsyncGenerator[Delta, None]],
-) -> AsyncGenerator[list[Delta], None]:
-    """Yields a delta for every stream, empty for those with no news."""
-    reads = {asyncio.ensure_future(anext(stream)): row for row, stream in enumerate(streams)}
-    try:
-        while reads:
-            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-            deltas = [Delta("")] * len(streams)
-            for read in done:
-                row = reads.pop(read)
-                deltas[row] = read.result()
-                if not deltas[row].finish:
-                    reads[asyncio.ensure_future(anext(streams[row]))] = row
-            yield deltas
-    finally:
-        # Cancelling a read cancels its job. Gathering marks any further failures as seen.
-        for read in reads:
-            read.cancel()
-        await asyncio.gather(*reads, return_exceptions=True)
-        for stream in streams:
-            await stream.aclose()

@@ -73,6 +73,14 @@ def test_every_spelling_of_the_reply_length(defaults, given):
     assert resolve(defaults({"max_tokens": 50}), given).max_tokens == 5
 
 
+def test_a_routes_default_length_ranks_between_the_settings_and_the_checkpoint(defaults):
+    def length(configured, **given):
+        levels = defaults(configured, {"max_new_tokens": 70})
+        return to_sampling(levels.apply(parse_options(given), 0, 16), 10, 100).max_tokens
+
+    assert [length({}), length({"max_tokens": 30}), length({}, max_length=50)] == [16, 30, 40]
+
+
 def test_a_prompt_just_under_at_and_over_the_context(defaults):
     assert resolve(defaults(), {"max_tokens": 50}, prompt_tokens=99).max_tokens == 1
     for length in (100, 101):

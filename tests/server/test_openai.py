@@ -32,6 +32,18 @@ def test_whole_and_streamed_with_usage(create):
     assert last.usage.prompt_tokens_details.cached_tokens == 32
 
 
+def test_logprobs_whole_and_streamed(create):
+    options = {"temperature": 0, "max_tokens": 5, "logprobs": True, "top_logprobs": 3}
+    [choice] = create(**options).choices
+    entries = choice.logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
+    for entry in entries:
+        best, _, _ = entry.top_logprobs
+        assert (best.token, best.logprob) == (entry.token, entry.logprob)
+    chunks = create(stream=True, **options)
+    assert [entry for chunk in chunks for entry in chunk.choices[0].logprobs.content] == entries
+
+
 def test_it_samples_by_default_and_a_seed_repeats(create):
     texts = [create("Invent a word.", seed=seed).choices[0].message.content for seed in (1, 2, 1)]
     assert texts[0] == texts[2] != texts[1]
@@ -68,6 +80,8 @@ def test_text_parts_and_null_content_render_as_plain_strings(create):
         ({"content": "a" * 300, "model": "tiny"}, "318 tokens"),
         ({"temperature": -1}, "`temperature`"),
         ({"n": 2}, "`n`"),
+        ({"top_logprobs": 2}, "`top_logprobs`"),
+        ({"max_tokens": 0}, "`max_tokens`"),
     ],
 )
 def test_bad_input_is_400_before_any_stream_starts(create, options, named, stream):

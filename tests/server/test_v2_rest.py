@@ -130,6 +130,8 @@ def test_seeded_requests_give_their_solo_text_in_a_crowd_with_bad_ones(server):
         (completion(""), "`prompt`"),
         (completion("a" * 256), "has 256 tokens, but the model's context of 256"),
         (chat("a", top_p=2), "`top_p`"),
+        (completion("a", logprobs=1), "`logprobs`"),
+        (completion("a", echo=True), "`echo`"),
         (chat("a", stop_token_ids=[259]), "`stop_token_ids`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

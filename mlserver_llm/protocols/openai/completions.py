@@ -1,0 +1,76 @@
+"""The shapes of `/v1/completions`."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from mlserver_llm.generation.options import parse_options
+from mlserver_llm.generation.request import Delta, Request, Token
+from mlserver_llm.protocols.openai.exchange import DEFAULT_TEMPERATURE, Call, TopCount
+
+_DEFAULT_MAX_TOKENS = 16
+
+
+def _read_prompts(prompt: Any) -> list[str | tuple[int, ...]]:
+    # By hand, since pydantic would report a mistake once for each of the four shapes.
+    if isinstance(prompt, str):
+        return [prompt]
+    if _is_ids(prompt):
+        return [tuple(prompt)]
+    if isinstance(prompt, list) and prompt:
+        if all(isinstance(row, str) for row in prompt):
+            return prompt
+        if all(map(_is_ids, prompt)):
+            return list(map(tuple, prompt))
+    raise ValueError(
+        "Input should be a string, a list of token ids, or a list of either; no list may be "
+        "empty, and no id negative"
+    )
+
+
+def _is_ids(row: Any) -> bool:
+    return isinstance(row, list) and bool(row) and all(type(i) is int and i >= 0 for i in row)
+
+
+class CompletionCall(Call):
+    id_prefix = "cmpl"
+    reply_kind = chunk_kind = "text_completion"
+
+    prompt: Annotated[list[str | tuple[int, ...]], PlainValidator(_read_prompts)]
+    echo: bool | None = None
+    logprobs: TopCount | None = None
+
+    def requests(self) -> list[Request]:
+        options = parse_options(self.model_extra or {}, echo=bool(self.echo))
+        return [
+            Request(
+                prompt,
+                options,
+                fallback_temperature=DEFAULT_TEMPERATURE,
+                fallback_max_tokens=max(_DEFAULT_MAX_TOKENS, options.min_tokens or 0),
+                echo=bool(self.echo),
+                logprobs=self.logprobs,
+            )
+            for prompt in self.prompt
+        ]
+
+    def choice(self, delta: Delta, first: bool) -> dict[str, Any]:
+        logprobs = None if self.logprobs is None else _columns(delta.tokens)
+        return {"text": delta.text, "logprobs": logprobs}
+
+
+def _columns(tokens: Sequence[Token]) -> dict[str, Any]:
+    return {
+        "tokens": [token.text for token in tokens],
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": list(map(_top, tokens)),
+        "text_offset": [token.offset for token in tokens],
+    }
+
+
+def _top(token: Token) -> dict[str, float] | None:
+    """The likeliest tokens and, as OpenAI has it, the token itself."""
+    if token.logprob is None:
+        return None
+    return {other.name: other.logprob for other in token.top} | {token.text: token.logprob}
