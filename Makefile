@@ -1,9 +1,11 @@
 VENV := .venv
 BIN := $(VENV)/bin
+QUANTIZED := build/quantized
+REFERENCE := tests/quantization/reference
 KERNELS := setup.py $(wildcard mlserver_llm/kernels/csrc/*)
 SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: serve test lint format bench test-install clean
+.PHONY: serve test lint format bench bench-formats bench-memory test-install test-quantized clean
 
 serve: $(VENV)/installed
 	$(BIN)/mlserver start settings_examples/quickstart
@@ -24,9 +26,18 @@ format: $(VENV)/installed-dev
 test-install: $(VENV)/installed-dev
 	$(BIN)/pytest -m install
 
+test-quantized: $(VENV)/installed-dev $(QUANTIZED)/made
+	QUANTIZED_CHECKPOINTS=$(QUANTIZED) $(BIN)/pytest -m quantized
+
 bench: $(VENV)/installed-dev
 	@test -n "$(PEER)" || { echo "Usage: make bench PEER=<path of llama-server, or its URL>" >&2; exit 2; }
-	$(BIN)/python -m benchmarks.race "$(PEER)"
+	$(BIN)/python -m benchmarks.race "$(PEER)" --quantization "$(or $(QUANTIZATION),none)"
+
+bench-formats: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.formats $(if $(PEER),--peer "$(PEER)")
+
+bench-memory: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.memory
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info mlserver_llm/kernels/*.so
@@ -37,6 +48,14 @@ $(BIN)/pip:
 	done; \
 	echo "MLServer needs Python 3.10, 3.11 or 3.12, with venv. Install one, or name it: make PYTHON=/path/to/python" >&2; \
 	exit 1
+
+# gptqmodel gets an environment of its own, since its pins clash with MLServer's.
+$(QUANTIZED)/made: $(REFERENCE)/requirements.txt $(REFERENCE)/quantize.py | $(BIN)/pip
+	rm -rf $(QUANTIZED)
+	$(BIN)/python -m venv $(QUANTIZED)/env
+	$(QUANTIZED)/env/bin/pip install --requirement $(REFERENCE)/requirements.txt
+	$(QUANTIZED)/env/bin/python $(REFERENCE)/quantize.py real $(QUANTIZED)
+	touch $@
 
 # The kernels are optional to pip, so old ones go first: a failed build must not leave them in use.
 $(VENV)/installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip

@@ -12,14 +12,15 @@ from pathlib import Path
 import click
 
 from benchmarks import servers
-from benchmarks.to_gguf import write_gguf
+from benchmarks.peer import LlamaCpp
 from mlserver_llm import host
 from mlserver_llm.bench.client import BenchError
 from mlserver_llm.bench.run import Result, measure
-from mlserver_llm.bench.workloads import WORKLOADS
+from mlserver_llm.bench.workloads import WORKLOADS, Workload
 from mlserver_llm.kernels.native.library import choose_isa
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_PEER_FORMATS = {"none": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 Start = Callable[[], AbstractContextManager[servers.Server]]
 
 
@@ -33,40 +34,37 @@ class Round:
 @click.command()
 @click.argument("peer")
 @click.option("--rounds", default=3, show_default=True, type=click.IntRange(min=1))
-def race(peer: str, rounds: int) -> None:
+@click.option("--quantization", type=click.Choice(list(_PEER_FORMATS)), default="none")
+def race(peer: str, rounds: int, quantization: str) -> None:
     """PEER is the path of a native llama-server, or the URL of a server with the same model."""
     threads = host.usable_cpus()
-    contestants: dict[str, Start] = {"mlserver-llm": lambda: servers.ours(MODEL, threads)}
+    settings, kind = {"model": MODEL, "quantization": quantization}, _PEER_FORMATS[quantization]
+    contestants: dict[str, Start] = {"mlserver-llm": lambda: servers.ours(settings, threads)}
     with tempfile.TemporaryDirectory() as folder:
         if "://" in peer:
             contestants["peer, build unchecked"] = lambda: nullcontext(servers.Server(peer))
         else:
-            program, gguf = Path(peer).expanduser().resolve(), Path(folder, "bf16.gguf")
-            if not program.is_file():
-                raise click.BadParameter(f"{program} is not a file.", param_hint="PEER")
-            servers.check_peer_build(program)
-            write_gguf(MODEL, gguf)
-            contestants["llama.cpp BF16"] = lambda: servers.llama_server(program, gguf, threads)
+            llama = LlamaCpp(peer, MODEL, Path(folder))
+            contestants[f"llama.cpp {kind}"] = lambda: llama.serve(kind, threads)
 
         history: dict[str, list[Round]] = {name: [] for name in contestants}
         for _ in range(rounds):
             # They take turns on the same prompts, so that a noisy minute hurts both.
             seed = secrets.randbits(32)
             for name, start in contestants.items():
-                history[name].append(done := _run_round(start, seed))
+                history[name].append(done := run_round(start, seed, list(WORKLOADS.values())))
                 scores = (f"{r.workload} {r.tokens_per_s:.1f}" for r in done.results)
                 click.echo(f"{name}: {', '.join(scores)}", err=True)
 
-    click.echo(f"\n{MODEL}, {threads} threads, isa={choose_isa()}, median of {rounds}\n")
+    setup = f"quantization={quantization}, {threads} threads, isa={choose_isa()}"
+    click.echo(f"\n{MODEL}, {setup}, median of {rounds}\n")
     click.echo(_table(history))
 
 
-def _run_round(start: Start, seed: int) -> Round:
+def run_round(start: Start, seed: int, workloads: list[Workload]) -> Round:
     with start() as server:
         try:
-            results = asyncio.run(
-                measure(server.url, servers.MODEL_NAME, list(WORKLOADS.values()), seed)
-            )
+            results = asyncio.run(measure(server.url, servers.MODEL_NAME, workloads, seed))
         except BenchError as error:
             raise click.ClickException(str(error)) from None
         if any(result.generated_tokens != result.asked_tokens for result in results):

@@ -1,7 +1,6 @@
 """Starts the contestants on loopback, and reads their memory."""
 
 import json
-import os
 import re
 import socket
 import subprocess
@@ -13,15 +12,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import click
 import psutil
 
-from mlserver_llm.kernels.native.library import choose_isa
-
 MODEL_NAME = "chat"
 _START_SECONDS = 600
-_PEER_FEATURES = {"avx2": ["AVX2", "FMA"], "avx512": ["AVX2", "AVX512", "AVX512_BF16"]}
 
 
 @dataclass(frozen=True)
@@ -40,11 +37,11 @@ class Server:
 
 
 @contextmanager
-def ours(model: str, threads: int) -> Iterator[Server]:
-    http, grpc, metrics = _free_ports(3)
+def ours(model_settings: dict[str, Any], threads: int) -> Iterator[Server]:
+    http, grpc, metrics = free_ports(3)
     server = {"host": "127.0.0.1", "debug": False, "parallel_workers": 0}
     ports = {"http_port": http, "grpc_port": grpc, "metrics_port": metrics}
-    extra = {"config": {"model_settings": {"model": model, "threads": threads}}}
+    extra = {"config": {"model_settings": {**model_settings, "threads": threads}}}
     settings = {"implementation": "mlserver_llm.LLMRuntime", "parameters": {"extra": extra}}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -57,25 +54,11 @@ def ours(model: str, threads: int) -> Iterator[Server]:
 
 @contextmanager
 def llama_server(program: Path, gguf: Path, threads: int) -> Iterator[Server]:
-    [port] = _free_ports(1)
+    [port] = free_ports(1)
     command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port)]
     command += ["-t", str(threads), "-np", "16", "-c", "24576"]
     with tempfile.TemporaryDirectory() as name, _running(command, Path(name), port) as started:
         yield started
-
-
-def check_peer_build(program: Path) -> None:
-    """Some packaged builds use only SSE3. Beating one of those would show nothing."""
-    with tempfile.TemporaryDirectory() as folder:
-        [port] = _free_ports(1)
-        command = [str(program), "-v", "--host", "127.0.0.1", "--port", str(port), "-m", os.devnull]
-        log = subprocess.run(command, capture_output=True, text=True, cwd=folder, timeout=60)
-    for feature in _PEER_FEATURES.get(choose_isa() or "", []):
-        if f" {feature} = 1" not in log.stdout + log.stderr:
-            raise click.ClickException(
-                f"{program} does not report {feature}, which our kernels would use here. Build "
-                "llama.cpp with -DGGML_NATIVE=ON."
-            )
 
 
 @contextmanager
@@ -106,7 +89,7 @@ def _answers(url: str) -> bool:
         return False
 
 
-def _free_ports(count: int) -> list[int]:
+def free_ports(count: int) -> list[int]:
     with ExitStack() as stack:
         sockets = [
             stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)

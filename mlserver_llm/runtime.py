@@ -1,5 +1,6 @@
 """The `MLModel` that MLServer loads."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -28,6 +29,7 @@ class LLMRuntime(MLModel):
         # Behind MLServer's parallel workers a stream collapses into one chunk.
         settings.parallel_workers = 0
         self._generator: Generator | None = None
+        self._loading: asyncio.Task[None] | None = None
         super().__init__(settings)
 
     @property
@@ -39,15 +41,28 @@ class LLMRuntime(MLModel):
         self._loaded = loaded
 
     async def load(self) -> bool:
+        # A task, so that an unload can stop it.
+        self._loading = loading = asyncio.create_task(self._load())
+        try:
+            await asyncio.wait([loading])
+        finally:
+            loading.cancel()
+        if loading.cancelled():
+            raise MLServerError("The model was unloaded while it was loading.", 409)
+        loading.result()
+        return True
+
+    async def _load(self) -> None:
         try:
             self._generator = await Generator.load(_read_settings(self.settings))
         except LoadError as error:
             logger.error("%s", error)
             raise MLServerError(str(error), 422) from None
-        registry.add(self.name, self._generator)
-        return True
+        registry.add(self.name, self.version, self._generator)
 
     async def unload(self) -> bool:
+        if self._loading and self._loading.cancel():
+            await asyncio.wait([self._loading])
         generator, self._generator = self._generator, None
         if generator:
             registry.remove(generator)

@@ -113,8 +113,12 @@ class ModelSettings(_Section):
         if isinstance(values.get("load_kwargs"), dict):
             values["load_kwargs"] = load_kwargs = dict(values["load_kwargs"])
             for keyword, key in _LOAD_KWARGS_SETTINGS.items():
-                if keyword in load_kwargs:
-                    values[key] = load_kwargs.pop(keyword)
+                given, stated = load_kwargs.pop(keyword, None), values.get(key)
+                if stated in (None, "auto"):
+                    values[key] = stated if given is None else given
+                elif given not in (None, "auto") and _respell(given) != _respell(stated):
+                    raise ValueError(f"`{key}` and `load_kwargs.{keyword}` disagree; remove one")
+            values = {key: value for key, value in values.items() if value is not None}
         return values
 
     @field_validator("device")
@@ -195,6 +199,9 @@ class Settings:
         )
         self.engine = _engine_config(parsed.backend, model, values)
 
+        both = parsed.config.prompt_utils, parsed.prompt_utils
+        if all(both) and both[0] != both[1]:
+            raise LoadError("`prompt_utils` is in both `extra` and `extra.config`; remove one.")
         prompt_utils = parsed.config.prompt_utils or parsed.prompt_utils or PromptUtils()
         self.chats = (prompt_utils.model_type or parsed.config.model_type) == "chat.completions"
         options = prompt_utils.prompt_options

@@ -13,8 +13,8 @@ class RefusingHub(BaseHTTPRequestHandler):
     """Answers with the error code that the model's name spells."""
 
     def do_GET(self):
-        code = next(c for c in ("GatedRepo", "RepoNotFound", "RevisionNotFound") if c in self.path)
-        self.send_response(401 if code == "GatedRepo" else 404)
+        code = self.path.partition("org/")[2].split("/")[0]
+        self.send_response({"GatedRepo": 401, "Forbidden": 403}.get(code, 404))
         self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", "0")
         self.end_headers()
@@ -40,6 +40,7 @@ def dead_hub():
     [
         ("org/GatedRepo", "is gated: accept its terms"),
         ("org/RepoNotFound", "check `model` for a typo"),
+        ("org/Forbidden", "check `model` for a typo"),
         ("org/RevisionNotFound", "correct `revision`"),
         ("not/a/hub/id", "neither a folder nor a model"),
     ],

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import shutil
 from pathlib import Path
 
 import pytest
@@ -22,9 +23,11 @@ def parse(folder=Path(), strict=True, **model_settings):
 @pytest.mark.parametrize(
     "path", sorted(EXAMPLES.rglob("model-settings.json")), ids=lambda p: p.parent.name
 )
-def test_examples_are_valid(path, caplog):
-    settings = _read_settings(load_model_settings(str(path)))
-    assert settings.engine.model in path.read_text()
+def test_examples_are_valid(path, caplog, tmp_path):
+    folder = shutil.copytree(path.parent, tmp_path / "m", ignore=shutil.ignore_patterns("weights"))
+    (folder / "weights").mkdir()  # where `convert` is to write
+    settings = _read_settings(load_model_settings(str(folder / path.name)))
+    assert settings.engine.model.removeprefix(str(folder)) in path.read_text()
     assert "ignored" not in caplog.text
 
 
@@ -50,6 +53,24 @@ def test_load_kwargs_that_are_settings_keep_a_model_on_the_tuned_runner():
     assert engine.load_kwargs == {}
 
 
+def test_load_kwargs_never_overrule_a_setting_in_silence():
+    for idle in ("auto", None, "fp32"):
+        assert parse(dtype="float32", load_kwargs={"torch_dtype": idle}).engine.dtype == "float32"
+    with pytest.raises(LoadError, match=r"`trust_remote_code` and `load_kwargs\.trust_remote"):
+        parse(trust_remote_code=False, load_kwargs={"trust_remote_code": True})
+
+
+def test_two_different_prompt_utils_are_refused(tmp_path):
+    extra = {"config": {"prompt_utils": {}}, "prompt_utils": {"model_type": "completions"}}
+    with pytest.raises(LoadError, match="`prompt_utils` is in both"):
+        Settings(extra, tmp_path)
+
+
+@pytest.mark.parametrize(("given", "read"), [("AWQ ", "awq"), ("None", None), ("", None)])
+def test_quantization_as_people_spell_it(given, read):
+    assert parse(quantization=given).engine.quantization == read
+
+
 @pytest.mark.parametrize(
     "wrong",
     [
@@ -61,7 +82,9 @@ def test_load_kwargs_that_are_settings_keep_a_model_on_the_tuned_runner():
         {"gpu_memory_utilization": 90},
         {"load_kwargs": []},
         {"tensor_parallel_size": 2},
-        {"quantization": "awq"},
+        {"quantization": 4},
+        {"kv_cache_dtype": "fp8"},
+        {"model": "~nobody-of-this-name/model"},
         {"model": "./absent"},
     ],
     ids=str,

@@ -5,6 +5,7 @@ import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -15,7 +16,7 @@ from mlserver_llm.convert.destination import whole_folder
 from mlserver_llm.convert.shards import ShardWriter
 from mlserver_llm.errors import ConvertError
 from mlserver_llm.models import pretrained
-from mlserver_llm.models.quantized.sites import find_sites
+from mlserver_llm.models.quantized.sites import find_parameters, find_sites
 from mlserver_llm.weights.files import TensorFiles
 from mlserver_llm.weights.formats import compressed_tensors
 from mlserver_llm.weights.plan import stored_quantization
@@ -47,6 +48,7 @@ class Converter:
 
         with torch.device("meta"):
             model = pretrained.auto_class(config).from_config(config)
+        self._check_complete(model)
         source = WeightSource(self._files, self._dtype, _CPU)
         # The format has neither GPT-2's transposed layers nor short groups.
         self._sites = {
@@ -77,6 +79,19 @@ class Converter:
                 self._write_small_files(folder)
         except (OSError, SafetensorError) as error:
             raise ConvertError(f"Could not write {out} ({error}); it is as it was.") from error
+
+    def _check_complete(self, model: Any) -> None:
+        places = list(find_parameters(model, self._files.shapes))
+        # A converted tensor may fill several places, and we are told only the first.
+        if any(converted for _, _, converted in places):
+            return
+        unfilled = dict(model.named_parameters()).keys() - {place for _, place, _ in places}
+        tied = model.all_tied_weights_keys
+        if missing := sorted(unfilled - {*tied, *tied.values()}):
+            raise ConvertError(
+                f"Model {self._checkpoint.name!r} lacks the tensor {missing[0]}; use a complete "
+                "checkpoint."
+            )
 
     def _write_tensors(self, folder: Path, advance: Callable[[int], None]) -> None:
         shards = ShardWriter(folder)

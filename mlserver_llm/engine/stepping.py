@@ -33,11 +33,11 @@ class PagedRunner:
 
     def __init__(self, model: PagedModel, blocks: int, share_prefixes: bool) -> None:
         model.allocate_cache(blocks)
-        self._model = model
+        self.model = model
         self.store = BlockPool(blocks, share_prefixes)
 
     def run(self, plan: list[Work]) -> Tensor:
-        return self._model.forward(
+        return self.model.forward(
             [
                 Chunk(
                     tokens=work.sequence.tokens[work.start : work.end],

@@ -77,7 +77,9 @@ class Defaults:
         return options.model_copy(update={"eos_token_id": sorted(usable)})
 
 
-def to_sampling(options: Options, prompt_tokens: int, max_model_len: int) -> Sampling:
+def to_sampling(
+    options: Options, prompt_tokens: int, max_model_len: int, continues_prompt: bool = True
+) -> Sampling:
     if options.max_tokens == 0:
         if prompt_tokens > max_model_len:
             raise InvalidRequest(
@@ -90,8 +92,10 @@ def to_sampling(options: Options, prompt_tokens: int, max_model_len: int) -> Sam
             f"The prompt has {prompt_tokens} tokens, but the model's context of {max_model_len} "
             "must hold the reply too; shorten the prompt."
         )
-    room = max_model_len - prompt_tokens
-    asked = options.max_tokens or (options.max_length or max_model_len) - prompt_tokens
+    # An encoder-decoder's reply follows only its start token.
+    before = prompt_tokens if continues_prompt else 1
+    room = max_model_len - before
+    asked = options.max_tokens or (options.max_length or max_model_len) - before
     if asked < 1:
         raise InvalidRequest(
             f"The prompt has {prompt_tokens} tokens, but `max_length` is {options.max_length}."

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from typing import Any
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import Capabilities, Event, Job, Sampling
 from mlserver_llm.errors import InvalidRequest, LoadError, Overloaded
+from mlserver_llm.generation import llama2
 from mlserver_llm.generation.defaults import Defaults, read_configured, to_sampling
 from mlserver_llm.generation.detokenizer import Detokenizer, echo_pieces
 from mlserver_llm.generation.prompts import Prompter
@@ -20,10 +22,15 @@ from mlserver_llm.generation.transcript import Transcript
 from mlserver_llm.settings import Settings
 from mlserver_llm.worker.client import Worker
 
+logger = logging.getLogger("mlserver.llm")
+
+# A prepared request that is never streamed, since its client left, keeps its place this long.
+_PROMISE_SECONDS = 2
+
 
 @dataclass(frozen=True)
 class Prepared:
-    """A request that passed every check, and holds nothing until it is streamed."""
+    """A request that passed every check."""
 
     job: Job
     stops: list[str]
@@ -54,6 +61,7 @@ class Generator:
         self._defaults = defaults
         self._max_queue = settings.values.max_queue
         self._job_ids = itertools.count()
+        self._promised: set[int] = set()
 
     @classmethod
     async def load(cls, settings: Settings) -> "Generator":
@@ -72,22 +80,31 @@ class Generator:
     def healthy(self) -> bool:
         return self._worker.healthy
 
-    async def prepare(self, request: Request) -> Prepared:
-        """Apart from `stream`, so that a refusal can still choose its HTTP status."""
-        self.check_room()
-        return await asyncio.to_thread(self._prepare, request)
+    async def prepare(self, requests: list[Request]) -> list[Prepared]:
+        """Takes all or none. Apart from `stream`, so that a refusal can choose its HTTP status."""
+        self._check_room(len(requests))
+        rows = [await asyncio.to_thread(self._prepare, request) for request in requests]
+        self._check_room(len(rows))
+        # Held for them, or a burst would pass this check together and be refused in mid-stream.
+        ids = {row.job.id for row in rows}
+        self._promised |= ids
+        asyncio.get_running_loop().call_later(
+            _PROMISE_SECONDS, self._promised.difference_update, ids
+        )
+        return rows
 
-    def check_room(self, requests: int = 1) -> None:
+    def _check_room(self, requests: int) -> None:
         self._worker.check_running()
         places = self._capabilities.max_num_seqs + self._max_queue
         if requests > places:
             raise InvalidRequest(f"`prompt` has {requests} rows; send at most {places} at once.")
-        if self._worker.open_jobs + requests > places:
+        if self._worker.open_jobs + len(self._promised) + requests > places:
             raise Overloaded(f"The queue is full (`max_queue` is {self._max_queue}); retry later.")
 
     async def stream(self, prepared: Prepared) -> AsyncGenerator[Delta, None]:
         """Closing it cancels the work."""
-        self.check_room()
+        self._promised.discard(prepared.job.id)
+        self._check_room(1)
         job, reply = prepared.job, self._reply(prepared)
         if job.sampling.max_tokens == 0 and not job.sampling.prompt_logprobs:
             yield reply.extend([Event(job.id, finish_reason="length")])  # only an echo
@@ -122,7 +139,7 @@ class Generator:
         prompt = self._text.prompter.encode(request, limits.max_model_len)
         if max(prompt) >= limits.vocab_size:
             raise InvalidRequest(f"The prompt has token {max(prompt)}, which the model lacks.")
-        sampling = to_sampling(options, len(prompt), limits.max_model_len)
+        sampling = to_sampling(options, len(prompt), limits.max_model_len, limits.continues_prompt)
         if request.logprobs is not None:
             sampling = self._with_logprobs(sampling, request)
         job = Job(next(self._job_ids), prompt, sampling, options.eos_token_id or ())
@@ -166,4 +183,11 @@ def _load_text(settings: Settings) -> _Text:
         Checkpoint(settings.tokenizer, **config.hub_kwargs) if settings.tokenizer else checkpoint
     )
     tokenizer = Tokenizer.load(source, config.trust_remote_code, settings.template)
+    has_template = settings.template or tokenizer.pretrained.chat_template
+    if settings.chats and not has_template and llama2.is_llama2_chat(checkpoint):
+        logger.warning(
+            "The checkpoint has no chat template. Its name says Llama 2 chat, so it gets that "
+            "model's [INST] format; to use another, set `prompt_utils`."
+        )
+        tokenizer.pretrained.chat_template = llama2.TEMPLATE
     return _Text(checkpoint, tokenizer, Prompter(tokenizer, settings))

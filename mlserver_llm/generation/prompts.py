@@ -22,6 +22,7 @@ class Prompter:
         self._chats = settings.chats
         configured = settings.values.default_generate_kwargs.get("chat_template_kwargs") or {}
         self._variables = settings.template_tokens | configured
+        self._fixed = {*settings.template_tokens, *tokenizer.pretrained.SPECIAL_TOKENS_ATTRIBUTES}
         # Variables go in as keywords, so these would steer transformers, even to another template.
         keywords = inspect.signature(tokenizer.pretrained.apply_chat_template).parameters
         self._reserved = {*keywords, "self", "conversations", "messages"} - {"kwargs"}
@@ -38,10 +39,11 @@ class Prompter:
         prompt, variables = request.prompt, request.variables
         if isinstance(prompt, tuple):
             return list(prompt)
-        if variables and not self._template:
+        is_raw = isinstance(prompt, str) and (self._chats or not self._template)
+        if variables and (is_raw or not self._template):
             raise InvalidRequest(
                 f"Unknown input `{shorten(next(iter(variables)))}`: only a `prompt_utils` "
-                "template can read other inputs."
+                "template can read other inputs, and a chat model's reads no `prompt`."
             )
         if isinstance(prompt, list) and prompt and not self._chats:
             raise InvalidRequest("This model's `model_type` is 'completions': send a `prompt`.")
@@ -49,7 +51,7 @@ class Prompter:
         if prompt == "":
             raise InvalidRequest("The `prompt` is empty.")
 
-        if isinstance(prompt, str) and (self._chats or not self._template):
+        if isinstance(prompt, str) and is_raw:
             ids = self._tokenizer.encode(prompt, add_special_tokens=True)
         else:
             text = self._render_request(prompt, request)
@@ -77,6 +79,8 @@ class Prompter:
 
     def _render_request(self, prompt: str | list[Message], request: Request) -> str:
         variables = (request.options.chat_template_kwargs or {}) | request.variables
+        if fixed := sorted(self._fixed & variables.keys()):
+            raise InvalidRequest(f"A request can't set the template variable `{fixed[0]}`.")
         if isinstance(prompt, str):
             messages = [{"role": "user", "content": prompt}]
             variables["prompt"] = [prompt]
@@ -86,7 +90,7 @@ class Prompter:
             raise InvalidRequest("There are no messages: send `role` and `content`.")
         messages = [self._for_template(message) for message in messages]
         try:
-            return self._render(*self._tokenizer.as_text([messages, variables]))
+            return self._render(messages, self._tokenizer.as_text(variables))
         except InvalidRequest:
             raise
         except Exception as error:
@@ -95,13 +99,16 @@ class Prompter:
 
     def _for_template(self, message: Message) -> Message:
         role = "system" if message["role"] == "developer" else message["role"]
+        hidden: Message = self._tokenizer.as_text({**message, "role": role})
+        if role == "assistant":
+            hidden["content"] = self._tokenizer.as_reply(message["content"])
         if self._template:
-            return {"type": "text", **message, "role": role}
+            return {"type": "text", **hidden}
         if role not in _ROLES:
             raise InvalidRequest(
                 f"Unknown `role` {shorten(role)!r}; use 'system', 'user', 'assistant' or 'tool'."
             )
-        return {**message, "role": role}
+        return hidden
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
         variables = self._variables | variables

@@ -82,6 +82,15 @@ class Tokenizer:
         text: str = self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
         return text
 
+    def as_reply(self, text: str) -> str:
+        """As `as_text`, but markers that a reply shows, such as `</think>`, stay markers."""
+
+        def hide(match: re.Match[str]) -> str:
+            special = self._markers[match[0]] in self.special_ids
+            return self._hide(match[0]) if special else match[0]
+
+        return self._marker_pattern.sub(hide, text)
+
     def as_text(self, value: Any) -> Any:
         """A copy of JSON data whose strings will encode to no marker."""
         if isinstance(value, str):

@@ -1,5 +1,6 @@
 """Loads a checkpoint's config and model through transformers, refusing what it would guess at."""
 
+import re
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from mlserver_llm.weights.plan import Plan, stored_quantization
 if TYPE_CHECKING:
     from mlserver_llm.models.quantized.swap import LayerSwap
 
+_SCALES = re.compile(r"\.(weight_scale\w*|scales|SCB)$")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
@@ -64,6 +66,13 @@ def load_model(
         raise LoadError(
             f"Model {checkpoint.name!r} lacks the tensor {missing[0]} ({len(missing)} missing in "
             "all); use a complete checkpoint of a model that generates text."
+        )
+    # transformers would take such a checkpoint's codes for weights.
+    scales = sorted(key for key in report["unexpected_keys"] if _SCALES.search(key))
+    if scales and plan.name is None:
+        raise LoadError(
+            f"Model {checkpoint.name!r} has the tensor {scales[0]}, but its config.json names no "
+            "quantization; restore its `quantization_config`."
         )
     if swap:
         swap.fill()

@@ -5,15 +5,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from mlserver_llm.generation.generator import Generator, Prepared
-from mlserver_llm.generation.request import Delta, Request
+from mlserver_llm.generation.request import Delta
 
 Rounds = AsyncGenerator[dict[int, Delta], None]
 """Each round has the deltas of the rows with news."""
-
-
-async def prepare_rows(generator: Generator, requests: list[Request]) -> list[Prepared]:
-    generator.check_room(len(requests))
-    return [await generator.prepare(request) for request in requests]
 
 
 async def collect_rows(generator: Generator, rows: list[Prepared]) -> list[Delta]:

@@ -14,7 +14,7 @@ from mlserver_llm.generation.generator import Generator, Prepared
 from mlserver_llm.generation.options import ALIASES, Options, parse_options
 from mlserver_llm.generation.request import Finish, Message, Request
 from mlserver_llm.protocols.failures import explain
-from mlserver_llm.protocols.rows import interleave, prepare_rows
+from mlserver_llm.protocols.rows import interleave
 from mlserver_llm.protocols.tensors import read_strings
 from mlserver_llm.validation import shorten
 
@@ -59,7 +59,7 @@ class V2:
 
     async def _prepare(self, payload: InferenceRequest) -> list[Prepared]:
         requests = await asyncio.to_thread(_read_requests, payload)
-        return await prepare_rows(self._generator, requests)
+        return await self._generator.prepare(requests)
 
     async def _progress(
         self, rows: list[Prepared]
@@ -129,10 +129,13 @@ def _read_messages(chat: dict[str, list[str]]) -> list[Message]:
 
 def _read_options(payload: InferenceRequest) -> Options:
     parameters = dict(payload.parameters.model_extra or {}) if payload.parameters else {}
-    # `llm_parameters` is the name in Seldon's runtime for hosted APIs.
-    name = "kwargs" if parameters.get("kwargs") is not None else "llm_parameters"
     if misplaced := [key for key in parameters if key in Options.model_fields or key in ALIASES]:
         raise InvalidRequest(f"The option `{misplaced[0]}` belongs inside `parameters.kwargs`.")
+    # `llm_parameters` is the name in Seldon's runtime for hosted APIs.
+    return parse_options(_object(parameters, "llm_parameters") | _object(parameters, "kwargs"))
+
+
+def _object(parameters: dict[str, Any], name: str) -> dict[str, Any]:
     given = parameters.get(name)
     if isinstance(given, str):
         try:
@@ -141,7 +144,7 @@ def _read_options(payload: InferenceRequest) -> Options:
             raise InvalidRequest(f"`parameters.{name}` is not valid JSON: {error}.") from None
     if not isinstance(given, dict | None):
         raise InvalidRequest(f"`parameters.{name}` must be an object, or a JSON string of one.")
-    return parse_options(given or {})
+    return given or {}
 
 
 def _totals(finishes: list[Finish]) -> dict[str, Any]:

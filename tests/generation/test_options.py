@@ -141,3 +141,7 @@ def test_what_an_engine_cannot_honour_is_refused_or_warned_of(defaults, caplog):
         resolve(limited, {"min_p": 0.1})
     with pytest.raises(LoadError, match=r"`default_generate_kwargs`.*`min_p`"):
         defaults({"min_p": 0.1}, unsupported=["min_p"])
+
+
+def test_an_encoder_decoders_prompt_takes_no_room_from_its_reply():
+    assert to_sampling(parse_options({}), 95, 100, continues_prompt=False).max_tokens == 99

@@ -1,9 +1,11 @@
+import json
 import shutil
 
 import pytest
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.errors import InvalidRequest, LoadError
+from mlserver_llm.generation import llama2
 from mlserver_llm.generation.options import Options
 from mlserver_llm.generation.prompts import Prompter
 from mlserver_llm.generation.request import Request
@@ -117,6 +119,53 @@ def test_a_template_that_raises_or_leaves_the_sandbox_is_bad_input(
 def test_a_request_cannot_bring_its_own_template(tokenizers, encode):
     with pytest.raises(InvalidRequest, match="`chat_template` can't be"):
         encode(tokenizers["smol"], user("a"), chat_template_kwargs={"chat_template": "x"})
+
+
+@pytest.mark.parametrize("name", ["end", "eos_token"])
+def test_a_request_cannot_replace_the_templates_own_strings(tokenizers, encode, name):
+    with pytest.raises(InvalidRequest, match=f"can't set the template variable `{name}`"):
+        encode(tokenizers["smol"], user("a"), "{{ end }}", variables={name: ["x"]})
+
+
+def test_an_input_that_no_template_will_read_is_refused(tokenizers, encode):
+    with pytest.raises(InvalidRequest, match="Unknown input `context`"):
+        encode(tokenizers["smol"], "raw", "{{ context }}", variables={"context": ["x"]})
+
+
+def test_a_template_can_cut_the_reasoning_from_an_earlier_reply(encode):
+    pretrained = sentencepiece_tokenizer("{{ messages[0].content.split('</think>')[-1] }}")
+    pretrained.add_tokens(["</think>"])
+    tokenizer = Tokenizer(pretrained)
+    ids = encode(tokenizer, [{"role": "assistant", "content": "hmm</think>the</s>"}])
+    assert tokenizer.decode(ids) == "the</s>" and 2 not in ids
+
+
+def test_llama_2s_format(encode):
+    tokenizer = Tokenizer(sentencepiece_tokenizer(llama2.TEMPLATE))
+    turns = {"system": "be brief", "user": "hi ", "assistant": " hello"}
+    messages = [{"role": role, "content": text} for role, text in turns.items()] + user("bye")
+    assert encode(tokenizer, messages) == tokenizer.encode(
+        "<s>[INST] <<SYS>>\nbe brief\n<</SYS>>\n\nhi [/INST] hello </s><s>[INST] bye [/INST]"
+    )
+    for wrong in (messages[:1], user("a") * 2):
+        with pytest.raises(InvalidRequest, match="Llama 2"):
+            encode(tokenizer, wrong)
+
+
+@pytest.mark.parametrize(
+    ("folder", "origin", "expected"),
+    [
+        ("Llama-2-7B-Chat-GPTQ", None, True),
+        ("model", "meta-llama/Llama-2-7b-chat-hf", True),
+        ("Llama-2-7B-AWQ", None, False),
+        ("llama-2/chat", None, False),
+        ("llama-200m-chat", None, False),
+    ],
+)
+def test_llama_2_chat_is_known_by_name(tmp_path, folder, origin, expected):
+    (path := tmp_path / folder).mkdir(parents=True)
+    (path / "config.json").write_text(json.dumps({"model_type": "llama", "_name_or_path": origin}))
+    assert llama2.is_llama2_chat(Checkpoint(str(path))) == expected
 
 
 def test_a_missing_or_broken_template_fails_the_load(tokenizers, encode):

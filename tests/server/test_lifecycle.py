@@ -75,6 +75,12 @@ def test_every_kind_of_client_that_leaves_frees_its_place(server, load):
         server.http.post("/v1/chat/completions", json=OPENAI_ENDLESS, timeout=0.5)
     place_is_freed()
 
+    stopped = server.infer("m", chat("a", stop="ddd", **LETTER))
+    assert stopped["parameters"]["completion_tokens"] == 3
+    place_is_freed()
+    # Before gRPC, since MLServer itself may log one for a cancelled call.
+    assert "Traceback" not in server.log
+
     request = pb.ModelInferRequest(model_name="m")
     request.parameters["kwargs"].string_param = json.dumps(LETTER)
     request.inputs.add(name="prompt", datatype="BYTES", shape=[1]).contents.bytes_contents.append(
@@ -86,10 +92,26 @@ def test_every_kind_of_client_that_leaves_frees_its_place(server, load):
         call.cancel()
     place_is_freed()
 
-    stopped = server.infer("m", chat("a", stop="ddd", **LETTER))
-    assert stopped["parameters"]["completion_tokens"] == 3
-    place_is_freed()
-    assert "Traceback" not in server.log
+
+def test_a_burst_of_streams_is_refused_by_status(server, load):
+    load(max_num_seqs=1, max_queue=0).raise_for_status()
+    body = OPENAI_ENDLESS | {"stream": True}
+    request = server.http.build_request("POST", "/v1/chat/completions", json=body)
+    with ThreadPoolExecutor(8) as pool:
+        responses = list(pool.map(lambda _: server.http.send(request, stream=True), range(8)))
+    for response in responses:
+        response.close()
+    assert sorted(response.status_code for response in responses) == [200] + [429] * 7
+
+
+def test_an_unload_stops_a_load(server, load):
+    with ThreadPoolExecutor() as pool:
+        loading = pool.submit(load)
+        wait_until(server.workers)
+        server.workers()[0].suspend()  # so that the load can't win the race
+        server.unload("m").raise_for_status()
+        assert "unloaded while it was loading" in loading.result().text
+    assert server.workers() == []
 
 
 def test_a_client_that_stops_reading_loses_nothing_and_holds_nobody_up(server, load):

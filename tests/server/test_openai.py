@@ -75,6 +75,7 @@ def test_text_parts_and_null_content_render_as_plain_strings(create):
     ("options", "named"),
     [
         ({"messages": []}, "`messages`"),
+        ({"messages": [{"role": "user", "contnet": "hi"}]}, "needs `content`"),
         ({"content": 5}, "`messages.0.content`"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "image_url"),
         ({"content": "a" * 300, "model": "tiny"}, "318 tokens"),

@@ -126,6 +126,13 @@ def test_seeded_requests_give_their_solo_text_in_a_crowd_with_bad_ones(server):
         ({"inputs": [ROLE, CONTENT, tensor("prompt", ["a"])]}, "`prompt`"),
         ({"inputs": [ROLE, CONTENT], "parameters": {"kwargs": "{"}}, "`parameters.kwargs`"),
         ({"inputs": [ROLE, CONTENT], "parameters": {"kwargs": [1]}}, "`parameters.kwargs`"),
+        (
+            {
+                "inputs": [ROLE, CONTENT],
+                "parameters": {"kwargs": {}, "llm_parameters": {"top_p": 7}},
+            },
+            "`top_p`",
+        ),
         ({"inputs": [ROLE, CONTENT], "parameters": {"max_tokens": 1}}, "`max_tokens`"),
         (completion(""), "`prompt`"),
         (completion("a" * 256), "has 256 tokens, but the model's context of 256"),

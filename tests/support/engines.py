@@ -42,3 +42,22 @@ def run(engine, jobs):
     results = run_events(engine, jobs)
     assert [own[-1].error for own in results] == [None] * len(jobs)
     return [[token for event in own for token in event.tokens] for own in results]
+
+
+def assert_independent_of_the_batch(model, config):
+    """Tokens and their logprobs: alone, then in a crowd that is chunked, cached and preempted."""
+
+    def answers(engine, jobs):
+        return [[(e.tokens, e.logprobs) for e in own] for own in run_events(engine, jobs)]
+
+    shared = [3 + i % 50 for i in range(35)]
+    jobs = [
+        job(i, shared + [5 + i] * (7 * i), 30, temperature=1.0, seed=i, logprobs=1)
+        for i in range(6)
+    ]
+    alone, _ = build(model, enable_prefix_caching=False, threads=1, **config)
+    crowded, line = build(model, kv_tokens=160, max_num_batched_tokens=23, **config)
+    assert line.startswith("runner=tuned")
+    expected = [answers(alone, [one])[0] for one in jobs]
+    assert all(len(own) == 30 for own in expected)
+    assert answers(crowded, jobs) == expected

@@ -3,13 +3,17 @@
 import torch
 
 from mlserver_llm.kernels.batch import Chunk
+from tests.support.engines import build
 from tests.support.models import random_ids
 
 
 def paged_and_plain_logits(paged, plain):
     """Two sequences, packed and cut at odd places, against one plain pass over each."""
     paged.allocate_cache(8)
-    first, second = random_ids(60, seed=1), random_ids(37, seed=2)
+    vocabulary = plain.config.get_text_config().vocab_size
+    first, second = (
+        [token % vocabulary for token in ids] for ids in (random_ids(60, 1), random_ids(37, 2))
+    )
     got = [[], []]
     for cuts in [((0, 21), (0, 1)), ((21, 22), (1, 36)), ((22, 60), (36, 37))]:
         batch = [
@@ -24,3 +28,14 @@ def paged_and_plain_logits(paged, plain):
     with torch.no_grad():
         expected = [plain(torch.tensor([ids])).logits[0] for ids in (first, second)]
     return torch.cat([*got[0], *got[1]]), torch.cat(expected).float()
+
+
+def relative_error(got, expected):
+    """The median row's, since rounding can send the odd token to another expert."""
+    return float(((got - expected).norm(dim=1) / expected.norm(dim=1)).median())
+
+
+def logit_error(folder, plain, **config):
+    """Of the engine that these settings build, and the line that it logged."""
+    engine, line = build(folder, **{"dtype": "float32"} | config)
+    return relative_error(*paged_and_plain_logits(engine.runner.model, plain)), line

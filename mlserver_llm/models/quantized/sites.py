@@ -1,6 +1,8 @@
 """Finds where a checkpoint's linear layers belong in a transformers model, which renames them."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,28 +39,45 @@ class Site:
     """Its number, and `gate`, `up` or `down`."""
 
 
-def find_sites(model: Any, source: WeightSource) -> list[Site]:
-    """`model` may be on the meta device."""
+def find_parameters(model: Any, names: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
+    """Each stored name that the model has a place for, that place, and whether it is converted.
+
+    `model` may be on the meta device.
+    """
     transforms = get_model_conversion_mapping(model)
     renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
     converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
     parameters = model.state_dict()
-    sites = []
-    for layer in sorted({name.rpartition(".")[0] for name in source.files.shapes}):
-        packed = bool(source.packed_names(layer))
-        if not packed and f"{layer}.weight" not in source.files:
-            continue
-        target, converted = rename_source_key(
-            f"{layer}.weight", renamings, converters, model.base_model_prefix, parameters
+    for name in names:
+        target, converter = rename_source_key(
+            name, renamings, converters, model.base_model_prefix, parameters
         )
-        if target not in parameters and f"{layer}.weight" in parameters:
-            target, converted = f"{layer}.weight", None
-        if target not in parameters:
-            continue
-        find = _expert_site if converted else _linear_site
+        if target in parameters:
+            yield name, target, converter is not None
+        elif name in parameters:
+            yield name, name, False
+
+
+def find_sites(model: Any, source: WeightSource) -> list[Site]:
+    layers = {name.rpartition(".")[0] for name in source.files.shapes}
+    # The model stacks its experts, so they are all found by way of one parameter.
+    by_parameter: dict[str, list[str]] = defaultdict(list)
+    for layer in sorted(layers):
+        if f"{layer}.weight" in source.files or source.packed_names(layer):
+            by_parameter[f"{layer}.weight"].append(layer)
+            if _EXPERT.search(layer):
+                by_parameter[_EXPERT.sub(".experts.down_proj", layer)].append(layer)
+    places = {
+        layer: (target, converted)
+        for name, target, converted in find_parameters(model, by_parameter)
+        for layer in by_parameter[name]
+    }
+    sites = []
+    for layer, (target, converted) in places.items():
+        find = _expert_site if converted or not target.endswith(".weight") else _linear_site
         if site := find(model, layer, target.rpartition(".")[0]):
             sites.append(site)
-        elif packed:
+        elif source.packed_names(layer):
             raise LoadError(
                 f"Model {source.files.model!r} stores {layer} quantized, but it is no plain "
                 "linear layer in this architecture; use an unquantized checkpoint."
@@ -84,6 +103,7 @@ def _expert_site(model: Any, layer: str, name: str) -> Site | None:
     experts, match = model.get_submodule(name), _EXPERT.search(layer)
     plain = (
         {key for key, _ in experts.named_parameters()} == {"gate_up_proj", "down_proj"}
+        and hasattr(experts, "_apply_gate")
         and getattr(experts, "is_concatenated", True)
         and not getattr(experts, "is_transposed", False)
         and not getattr(experts, "has_post_expert_norm", False)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, Field, field_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from mlserver_llm.errors import InvalidRequest
 from mlserver_llm.generation.options import parse_options
@@ -32,6 +32,12 @@ class _Message(BaseModel):
             if not isinstance(part.get("text"), str):
                 raise ValueError("A text part needs a string `text`")
         return "\n".join(part["text"] for part in content)
+
+    @model_validator(mode="after")
+    def _has_content(self) -> "_Message":
+        if "content" not in self.model_fields_set and self.role != "assistant":
+            raise ValueError("A message needs `content`")
+        return self
 
 
 class ChatCall(Call):

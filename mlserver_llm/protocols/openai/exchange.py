@@ -18,7 +18,7 @@ from mlserver_llm.generation.generator import Generator, Prepared
 from mlserver_llm.generation.request import Delta, Finish, Request
 from mlserver_llm.protocols import registry
 from mlserver_llm.protocols.failures import explain
-from mlserver_llm.protocols.rows import collect_rows, prepare_rows, stream_rows
+from mlserver_llm.protocols.rows import collect_rows, stream_rows
 from mlserver_llm.validation import Whole, describe, shorten
 
 DEFAULT_TEMPERATURE = 1.0
@@ -63,7 +63,7 @@ async def answer(http: HttpRequest, route: type[Call]) -> Response:
             message = f"`model` {shorten(name)!r} is not loaded; these are: {sorted(models)}."
             return JSONResponse(_error(404, message, "model_not_found"), 404)
         generator = models[name]
-        rows = await prepare_rows(generator, requests)
+        rows = await generator.prepare(requests)
         if call.stream:
             events = _stream(generator, rows, call, _envelope(call, name))
             return StreamingResponse(events, media_type="text/event-stream")

@@ -1,0 +1,96 @@
+"""Serves random weights of Llama-3-8B's shape as int4, and prints the peak of memory (on Linux)."""
+
+import json
+import re
+import shutil
+import tempfile
+import threading
+import time
+import urllib.request
+from pathlib import Path
+
+import click
+import psutil
+import torch
+import transformers
+
+from benchmarks import servers
+from benchmarks.race import MODEL
+from mlserver_llm import host
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.convert.shards import ShardWriter
+
+_SHAPE = {
+    "vocab_size": 128_256,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "dtype": "bfloat16",
+}
+
+
+@click.command()
+def memory() -> None:
+    """Needs 16 GB in the temporary folder, which should be on a disk."""
+    with tempfile.TemporaryDirectory() as folder:
+        _write_model(Path(folder))
+        samples, done = [0], threading.Event()
+
+        def watch() -> None:
+            while not done.wait(0.05):
+                samples.append(_children_bytes())
+
+        threading.Thread(target=watch, daemon=True).start()
+        with servers.ours({"model": folder, "quantization": "int4"}, host.usable_cpus()) as server:
+            seconds = [_generate(server.url, tokens) for tokens in (1, 65)]
+            done.set()
+            mapped = server.peak_bytes() or 0
+    click.echo(f"Ready in {server.ready_seconds:.0f} s")
+    click.echo(f"One stream: {64 / seconds[1]:.1f} tokens/s")
+    click.echo(f"Peak: {max(samples) / 2**30:.2f} GiB; with mapped files, {mapped / 2**30:.2f} GiB")
+
+
+def _write_model(folder: Path) -> None:
+    config = transformers.LlamaConfig(**_SHAPE)
+    config.save_pretrained(folder)
+    for path in Checkpoint(MODEL).folder.glob("tokenizer*"):
+        shutil.copyfile(path, folder / path.name)
+    with torch.device("meta"):
+        shapes = transformers.LlamaForCausalLM(config).state_dict()
+    shards = ShardWriter(folder)
+    for name, like in shapes.items():
+        values = torch.empty(like.shape, dtype=torch.bfloat16)
+        # One block of rows, repeated, since drawing them all would take minutes.
+        block = torch.randn(128, *like.shape[1:]) * 0.02 + (like.dim() == 1)
+        values.view(-1, *block.shape).copy_(block)
+        shards.add({name: values})
+    shards.close()
+
+
+def _generate(url: str, tokens: int) -> float:
+    body = {"prompt": "The ferry left at six. " * 80, "max_tokens": tokens, "ignore_eos": True}
+    start = time.monotonic()
+    with urllib.request.urlopen(f"{url}/v1/completions", json.dumps(body).encode()) as reply:
+        if json.load(reply)["usage"]["completion_tokens"] != tokens:
+            raise click.ClickException("The server did not generate the tokens asked for.")
+    return time.monotonic() - start
+
+
+def _children_bytes() -> int:
+    """Without the page cache."""
+    total = 0
+    for child in psutil.Process().children(recursive=True):
+        try:
+            status = Path(f"/proc/{child.pid}/status").read_text()
+        except OSError:
+            continue
+        total += sum(int(kb) * 1024 for kb in re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status))
+    return total
+
+
+if __name__ == "__main__":
+    memory()
