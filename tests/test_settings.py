@@ -82,7 +82,7 @@ def test_quantization_as_people_spell_it(given, read):
         {"gpu_memory_utilization": 90},
         {"load_kwargs": []},
         {"tensor_parallel_size": 2},
-        {"quantization": 4},
+        {"quantization": {"bits": 4}},
         {"kv_cache_dtype": "fp8"},
         {"model": "~nobody-of-this-name/model"},
         {"model": "./absent"},

@@ -29,5 +29,5 @@ def is_llama2_chat(checkpoint: Checkpoint) -> bool:
     config = checkpoint.read_config()
     names = checkpoint.name, str(config.get("_name_or_path"))
     return config.get("model_type") == "llama" and any(
-        re.search(r"llama[-_]?2(?!\d)[^/]*chat", name, re.IGNORECASE) for name in names
+        re.search(r"llama[-_]?2(?!\d)[^/]*chat[^/]*/?$", name, re.IGNORECASE) for name in names
     )

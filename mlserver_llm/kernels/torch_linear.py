@@ -42,10 +42,9 @@ def _dequantizing(weight: QuantizedWeight) -> Multiply:
 
 
 def _suits_int4_kernel(weight: QuantizedWeight, dtype: torch.dtype) -> bool:
-    # The kernel takes only bfloat16, and rounding other scales to that would change the model.
     return (
         weight.bits == 4
-        and dtype == weight.scales.dtype == torch.bfloat16
+        and dtype == torch.bfloat16
         and weight.group_size in _INT4_GROUPS
         and weight.inputs % weight.group_size == 0
         and len(weight) % 16 == 0
@@ -61,8 +60,8 @@ def _k_tiles(inputs: int) -> int:
 def _int4(weight: QuantizedWeight) -> Multiply:
     """torch's packed kernel, whose weights are `(code - 8) * scale + offset`."""
     codes, group_size = unpack(weight.words, 4, weight.inputs), weight.group_size
-    offsets = (8 - weight.all_zeros().to(weight.scales.dtype)) * weight.scales
-    table = torch.stack([weight.scales.T, offsets.T], dim=2)
+    offsets = (8 - weight.all_zeros().float()) * weight.scales
+    table = torch.stack([weight.scales.T.float(), offsets.T], dim=2).bfloat16()
     if codes.device.type == "cpu":
         packed = torch._convert_weight_to_int4pack_for_cpu(codes.int(), 1)
         return lambda x: torch._weight_int4pack_mm_for_cpu(
