@@ -77,6 +77,8 @@ class IntegerWeights {
       for (; codes < end; ++codes, inputs += stride) {
         typename D::Sum sums[Rows][Vectors];
         dot(sums, *codes, column, inputs, ahead);
+        // Stops the compiler from moving `result` and the scales to registers, and so to the stack.
+        __asm__ volatile("" ::: "memory");
         scale_and_add(result, sums, panel, column, inputs);
       }
     }
@@ -111,7 +113,8 @@ class IntegerWeights {
       LLM_UNROLL
       for (int v = 0; v < Vectors; ++v) sums[row][v] = D::begin(inputs[row].start);
     }
-    _Pragma("GCC unroll 2")
+    // Unrolled whole: GCC spills sums that are carried round a loop.
+    LLM_UNROLL
     for (int word = 0; word < kWords; ++word) {
       ahead.advance<sizeof codes.words[0] / kCacheLine>();
       LLM_UNROLL
