@@ -58,6 +58,8 @@ class Checkpoint:
         """The safetensors files. Empty for older formats, which only transformers reads."""
         shards = self.read_json(f"{_SAFETENSORS}.index.json").get("weight_map", {}).values()
         names = sorted(set(shards)) or [_SAFETENSORS]
+        if not shards and (other := self._auto_gptq_file()):
+            return [other]
         paths = [self.folder / name for name in names]
         if not self._is_local and not all(path.exists() for path in paths):
             self.folder = self._download(names)
@@ -68,6 +70,19 @@ class Checkpoint:
         if missing and not self._is_local:
             self.folder = self._download(["pytorch_model*.bin"])
         return [] if missing else paths
+
+    def _auto_gptq_file(self) -> Path | None:
+        """AutoGPTQ named the weights after their settings."""
+        if not (settings := self.read_json("quantize_config.json")):
+            return None
+        default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        stated = Path(str(settings.get("model_file_base_name") or default)).name
+        for name in (_SAFETENSORS, f"{stated}.safetensors"):
+            if not self._is_local and not (self.folder / name).exists():
+                self.folder = self._download([name])
+            if (path := self.folder / name).exists():
+                return path
+        return None
 
     def _download(self, patterns: list[str]) -> Path:
         try:

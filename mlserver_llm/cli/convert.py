@@ -23,7 +23,7 @@ from mlserver_llm.errors import ConvertError, LoadError, summarise
     required=True,
     help="The width of the weights.",
 )
-@click.option("--overwrite", is_flag=True, help="Replace the checkpoint that is in OUT.")
+@click.option("--overwrite", is_flag=True, help="Replace the checkpoint in OUT; keep other files.")
 @click.option(
     "--text",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),

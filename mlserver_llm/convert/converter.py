@@ -15,6 +15,7 @@ from mlserver_llm.checkpoint import SMALL_FILES, Checkpoint
 from mlserver_llm.convert.destination import whole_folder
 from mlserver_llm.convert.shards import ShardWriter
 from mlserver_llm.errors import ConvertError
+from mlserver_llm.generation.llama2 import names_llama2_chat
 from mlserver_llm.models import pretrained
 from mlserver_llm.models.quantized.sites import find_parameters, find_sites
 from mlserver_llm.weights.files import TensorFiles
@@ -114,7 +115,10 @@ class Converter:
             if wanted and path.is_file() and not any(map(path.match, _NOT_COPIED)):
                 shutil.copyfile(path, folder / path.name)
         config = self._checkpoint.read_config()
-        config.setdefault("_name_or_path", Path(self._checkpoint.name).name)
+        # The name is all that gives a Llama 2 chat model its template.
+        name = Path(self._checkpoint.name).name
+        if names_llama2_chat(name) or not config.get("_name_or_path"):
+            config["_name_or_path"] = name
         config["quantization_config"] = compressed_tensors.quantization_config(
             self._bits, GROUP_SIZE, self._ignored
         )

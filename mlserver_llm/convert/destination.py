@@ -9,6 +9,17 @@ from pathlib import Path
 
 from mlserver_llm.errors import ConvertError
 
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+# Left behind, an earlier checkpoint's files would be read as part of the new one.
+_CHECKPOINT_FILES = (
+    *_WEIGHTS,
+    *("*.index.json", "config.json", "generation_config.json", "quantize_config.json"),
+    *("tokenizer.*", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "spiece.model", "sentencepiece*.model"),
+    *("chat_template.jinja", "chat_template.json", "*processor_config.json"),
+    *("LICENSE*", "NOTICE*"),
+)
+
 
 def check_destination(out: Path, overwrite: bool) -> None:
     if out.exists() and not out.is_dir():
@@ -17,8 +28,10 @@ def check_destination(out: Path, overwrite: bool) -> None:
         return
     if not overwrite:
         raise ConvertError(f"{out} is not empty; name a new folder, or pass --overwrite.")
-    if not (out / "config.json").exists() or any(path.is_dir() for path in out.iterdir()):
+    if any(path.is_dir() for path in out.iterdir()):
         raise ConvertError(f"{out} holds more than a checkpoint, so it is not overwritten.")
+    if not any(path.match(pattern) for path in out.iterdir() for pattern in _WEIGHTS):
+        raise ConvertError(f"{out} holds no checkpoint, so it is not overwritten.")
 
 
 @contextmanager
@@ -38,6 +51,7 @@ def whole_folder(out: Path, overwrite: bool) -> Iterator[Path]:
         # Again, since a conversion takes long enough for something else to appear there.
         check_destination(out, overwrite)
         if out.exists():
+            _carry_over(out, partial)
             out.rename(old)
         partial.rename(out)
     finally:
@@ -45,3 +59,11 @@ def whole_folder(out: Path, overwrite: bool) -> Iterator[Path]:
             old.rename(out)
         for leftover in (partial, old):
             shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _carry_over(old: Path, new: Path) -> None:
+    """Keeps what the user put beside the weights, such as settings and templates."""
+    for path in old.iterdir():
+        if not any(map(path.match, _CHECKPOINT_FILES)):
+            (new / path.name).unlink(missing_ok=True)
+            shutil.copy2(path, new / path.name, follow_symlinks=False)

@@ -4,6 +4,7 @@ import re
 
 from mlserver_llm.checkpoint import Checkpoint
 
+# Meta's code encodes each turn alone, so SentencePiece puts a space after every BOS.
 TEMPLATE = r"""
 {%- set ns = namespace(system='', due='user') -%}
 {%- for message in messages -%}
@@ -12,7 +13,7 @@ TEMPLATE = r"""
   {%- elif message.role != ns.due -%}
     {{- raise_exception("Llama 2 takes a system message, then user and assistant in turn.") -}}
   {%- elif ns.due == 'user' -%}
-    {{- bos_token ~ '[INST] ' ~ (ns.system ~ message.content) | trim ~ ' [/INST]' -}}
+    {{- bos_token ~ ' [INST] ' ~ (ns.system ~ message.content) | trim ~ ' [/INST]' -}}
     {%- set ns.system = '' -%}
     {%- set ns.due = 'assistant' -%}
   {%- else -%}
@@ -28,6 +29,8 @@ def is_llama2_chat(checkpoint: Checkpoint) -> bool:
     """Only a name tells: its own, or that of the model it was made from."""
     config = checkpoint.read_config()
     names = checkpoint.name, str(config.get("_name_or_path"))
-    return config.get("model_type") == "llama" and any(
-        re.search(r"llama[-_]?2(?!\d)[^/]*chat[^/]*/?$", name, re.IGNORECASE) for name in names
-    )
+    return config.get("model_type") == "llama" and any(map(names_llama2_chat, names))
+
+
+def names_llama2_chat(name: str) -> bool:
+    return bool(re.search(r"llama[-_]?2(?!\d)[^/]*chat[^/]*/?$", name, re.IGNORECASE))

@@ -9,7 +9,7 @@ from transformers import GenerationConfig
 
 from mlserver_llm.models.base import ChooseTokens
 from mlserver_llm.models.pretrained import rope_depends_on_length, text_config
-from mlserver_llm.models.probe import logits_agree, probe_prompts
+from mlserver_llm.models.probe import Comparison, probe_prompts
 
 
 class GenerateModel:
@@ -43,8 +43,12 @@ class GenerateModel:
             self.generate(prompts, 5, record)
             return torch.stack(seen[1:])  # the first token may be forced
 
-        alone, padded = last_row_logits([short]), last_row_logits([long, short])
-        return logits_agree(padded, alone, self._model)
+        comparison = Comparison(self._model)
+        with comparison.recording() as outputs:
+            alone = last_row_logits([short])
+        with comparison.replaying(outputs):
+            padded = last_row_logits([long, short])
+        return comparison.agrees(padded, alone)
 
     def generate(self, prompts: Sequence[Sequence[int]], steps: int, choose: ChooseTokens) -> None:
         width = max(map(len, prompts))

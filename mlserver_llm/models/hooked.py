@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +17,7 @@ from mlserver_llm.kernels.kv_cache import CacheLayout, LayerCache
 from mlserver_llm.kernels.reference import Step
 from mlserver_llm.models.base import Unsupported
 from mlserver_llm.models.pretrained import rope_depends_on_length, text_config
-from mlserver_llm.models.probe import logits_agree, probe_prompts
+from mlserver_llm.models.probe import Comparison, probe_prompts
 
 _IMPLEMENTATION = "mlserver_llm"
 _BLOCKS_FOR_CHECK = 2
@@ -95,28 +96,36 @@ class HookedModel:
         model = self._model
         config = text_config(model.config)
         first, second = probe_prompts(config.vocab_size)
-        cut = 4
+        cut, comparison = 4, Comparison(model)
         # Only the eager implementation is sure to apply all of a model's attention arguments.
         model.set_attn_implementation("eager")
-        expected = [
-            model(input_ids=torch.tensor([ids], device=self._device)).logits[0, cut:]
-            for ids in (first, second)
-        ]
+        expected, recorded = [], []
+        for ids in (first, second):
+            with comparison.recording() as outputs:
+                logits = model(input_ids=torch.tensor([ids], device=self._device)).logits
+            expected.append(logits[0, cut:])
+            recorded.append(outputs)
+
+        def packed(tokens: slice) -> Iterator[Tensor]:
+            for pair in zip(*recorded, strict=True):
+                yield torch.cat([output[..., tokens, :] for output in pair], -2)
 
         model.set_attn_implementation(_IMPLEMENTATION)
-        _, windows = self._forward([Chunk(first[:cut], 0, [1]), Chunk(second[:cut], 0, [0])])
+        with comparison.replaying(packed(slice(cut))):
+            _, windows = self._forward([Chunk(first[:cut], 0, [1]), Chunk(second[:cut], 0, [0])])
         if len(windows) < config.num_hidden_layers:
             raise Unsupported("not every layer attends through transformers' attention interface")
         # A window that is applied only through a mask would not show in so short a check.
         if windows != _configured_windows(config, len(windows)):
             raise Unsupported("its sliding window is not passed to the attention function")
-        got = self.forward(
-            [
-                Chunk(first[cut:], cut, [1], logits=len(first) - cut),
-                Chunk(second[cut:], cut, [0], logits=len(second) - cut),
-            ]
-        )
-        if not logits_agree(got, torch.cat(expected), model):
+        with comparison.replaying(packed(slice(cut, None))):
+            got = self.forward(
+                [
+                    Chunk(first[cut:], cut, [1], logits=len(first) - cut),
+                    Chunk(second[cut:], cut, [0], logits=len(second) - cut),
+                ]
+            )
+        if not comparison.agrees(got, torch.cat(expected)):
             raise Unsupported("packed rows give other logits than a plain forward pass")
 
 

@@ -8,6 +8,7 @@ import transformers
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.errors import LoadError, summarise
+from mlserver_llm.weights import libraries
 from mlserver_llm.weights.plan import Plan, stored_quantization
 
 if TYPE_CHECKING:
@@ -69,13 +70,15 @@ def load_model(
         )
     # transformers would take such a checkpoint's codes for weights.
     scales = sorted(key for key in report["unexpected_keys"] if _SCALES.search(key))
-    if scales and plan.name is None:
+    if scales and not getattr(model, "is_quantized", False):
         raise LoadError(
-            f"Model {checkpoint.name!r} has the tensor {scales[0]}, but its config.json names no "
-            "quantization; restore its `quantization_config`."
+            f"Model {checkpoint.name!r} has the tensor {scales[0]}, but its config.json has no "
+            "`quantization_config`; restore that."
         )
     if swap:
         swap.fill()
+    elif plan.name and not stored_quantization(checkpoint):
+        libraries.check_reach(model, checkpoint.name, plan.name)
     return model.eval()
 
 

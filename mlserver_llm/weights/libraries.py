@@ -2,12 +2,21 @@
 
 import importlib.util
 import inspect
+import logging
+import re
+from itertools import product
 from typing import Any
 
 import torch
 
 from mlserver_llm.errors import LoadError, summarise
+from mlserver_llm.weights.files import TensorFiles
 
+logger = logging.getLogger(__name__)
+
+_BITSANDBYTES_PART = re.compile(
+    r"(.+)\.(SCB|weight_format|weight\.(?:(?:nested_)?(?:absmax|quant_map)|quant_state\..+))"
+)
 _BITSANDBYTES_PREFIXES = ("load_in_4bit", "load_in_8bit", "bnb_4bit_", "llm_int8_")
 
 
@@ -17,6 +26,8 @@ def require(library: str) -> None:
             f"This quantization needs {library}; install it, or this package with its "
             f"`{library}` extra."
         )
+    # It would report a cast to float16 for every 8-bit layer in every step.
+    logging.getLogger("bitsandbytes.autograd._functions").setLevel(logging.ERROR)
 
 
 def split_load_kwargs(load_kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -39,7 +50,7 @@ def split_load_kwargs(load_kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict
     if asked and not asked.keys() & {"load_in_4bit", "load_in_8bit"}:
         raise LoadError(
             f"`load_kwargs` has `{next(iter(asked))}`, but names no quantization; add "
-            "`load_in_4bit` or `load_in_8bit`."
+            "`load_in_4bit` or `load_in_8bit`, or remove it if the checkpoint is quantized."
         )
     return {}, others
 
@@ -84,3 +95,29 @@ def shorthand_config(setting: str, dtype: torch.dtype) -> Any:
     from transformers import TorchAoConfig
 
     return TorchAoConfig(Float8WeightOnlyConfig())
+
+
+def check_bitsandbytes_tensors(files: TensorFiles) -> None:
+    """Its layers all have the same parts. With some missing, it would load wrong weights."""
+    matches = [match for name in files.shapes if (match := _BITSANDBYTES_PART.fullmatch(name))]
+    for layer, part in product(*(sorted({match[i] for match in matches}) for i in (1, 2))):
+        files.shape(f"{layer}.{part}")
+
+
+def check_reach(model: Any, name: str, quantization: str) -> None:
+    """These libraries pass over what is no plain linear layer, such as a mixture's experts."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    spared = {id(weight) for module in ends if module is not None for weight in module.parameters()}
+    quantized = floats = 0
+    for weight in model.parameters():
+        if type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
+            # bitsandbytes keeps two 4-bit weights in a byte.
+            quantized += weight.numel() * (2 if quantization in ("nf4", "fp4") else 1)
+        elif weight.dim() > 1 and id(weight) not in spared:
+            floats += weight.numel()
+    advice = "`quantization` set to 'int8' or 'int4' reaches more layers."
+    if not quantized:
+        raise LoadError(f"{quantization!r} applies to no layer of model {name!r}; {advice}")
+    if floats > quantized:
+        share = floats / (floats + quantized)
+        logger.warning(f"{quantization!r} left {share:.0%} of the weights in floats; {advice}")

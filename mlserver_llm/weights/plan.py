@@ -45,6 +45,9 @@ def stored_quantization(checkpoint: Checkpoint) -> tuple[str, dict[str, Any]] | 
             settings = stated if isinstance(stated, dict) else {}
             method = "bitsandbytes" if libraries.bitsandbytes_kind(settings) else stated
             return str(settings.get("quant_method") or method).lower(), settings
+    # compressed-tensors' key until late 2024.
+    if isinstance(early := config.get("compression_config"), dict) and "config_groups" in early:
+        return "compressed-tensors", early
     # Early GPTQ checkpoints say so only here.
     if settings := checkpoint.read_json("quantize_config.json"):
         return str(settings.get("quant_method") or "gptq").lower(), settings

@@ -1,5 +1,9 @@
 """Quantizes a weight from its values alone, with no calibration text."""
 
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -22,17 +26,37 @@ def quantize(
     scale_dtype = torch.float16 if dtype == torch.float16 else torch.bfloat16
     words = torch.empty(outputs, -(-inputs * bits // 32), dtype=torch.int32, device=device)
     scales = torch.empty(outputs, groups, dtype=scale_dtype, device=device)
-    rows = max(1, _PIECE[device.type] // inputs)
-    for piece, its_words, its_scales in zip(
-        weight.split(rows), words.split(rows), scales.split(rows), strict=True
-    ):
+
+    def fill(piece: Tensor, its_words: Tensor, its_scales: Tensor) -> None:
         x = pad(piece.to(device).float(), (0, groups * GROUP_SIZE - inputs))
         x = x.reshape(-1, GROUP_SIZE)
         scale = (_int4_scales(x) if bits == 4 else x.abs().amax(1, True) / 127).to(scale_dtype)
         codes = (x / _divisor(scale.float())).round_().clamp_(-middle, middle - 1).add_(middle)
         its_words.copy_(pack(codes.view(len(piece), -1).narrow(1, 0, inputs), bits))
         its_scales.copy_(scale.view(len(piece), -1))
+
+    rows = max(1, _PIECE[device.type] // inputs)
+    with _piece_by_piece(device) as each:
+        list(each(fill, *(whole.split(rows) for whole in (weight.detach(), words, scales))))
     return QuantizedWeight(words, scales, bits, inputs, GROUP_SIZE)
+
+
+@contextmanager
+def _piece_by_piece(device: torch.device) -> Iterator[Callable[..., Iterator[None]]]:
+    """A `map`. On a CPU each thread takes whole pieces.
+
+    torch's own threads would meet after every small operation, and stall when cores are shared.
+    """
+    threads = torch.get_num_threads()
+    if device.type != "cpu" or threads == 1:
+        yield map
+        return
+    torch.set_num_threads(1)
+    try:
+        with ThreadPoolExecutor(threads) as pool:
+            yield pool.map
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _int4_scales(groups: Tensor) -> Tensor:

@@ -145,8 +145,11 @@ def test_llama_2s_format(encode):
     turns = {"system": "be brief", "user": "hi ", "assistant": " hello"}
     messages = [{"role": role, "content": text} for role, text in turns.items()] + user("bye")
     assert encode(tokenizer, messages) == tokenizer.encode(
-        "<s>[INST] <<SYS>>\nbe brief\n<</SYS>>\n\nhi [/INST] hello </s><s>[INST] bye [/INST]"
+        "<s> [INST] <<SYS>>\nbe brief\n<</SYS>>\n\nhi [/INST] hello </s><s> [INST] bye [/INST]"
     )
+    # As Meta's code has it: a BOS, then the turn encoded alone.
+    alone = tokenizer.pretrained.encode("[INST] bye [/INST]", add_special_tokens=False)
+    assert encode(tokenizer, user("bye")) == [1, *alone]
     for wrong in (messages[:1], user("a") * 2):
         with pytest.raises(InvalidRequest, match="Llama 2"):
             encode(tokenizer, wrong)

@@ -6,12 +6,12 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from mlserver_llm.errors import LoadError
+from mlserver_llm.kernels.quantized import pack
 from tests.support.engines import assert_independent_of_the_batch, build
 from tests.support.logits import logit_error
-from tests.support.models import ISAS, change_config
+from tests.support.models import ISAS, change_config, change_tensors, save_tiny, tiny_config
 from tests.support.quantized import CHECKPOINTS, dequantized_layers, dequantized_model
 
 NAMES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.name != "gptq-3bit")
@@ -20,13 +20,6 @@ HOOKED = {"gptq-dynamic", "gptq-gemma3", "gptq-gpt2", "gptq-mixtral"}
 
 def copy_of(name, tmp_path):
     return shutil.copytree(CHECKPOINTS / name, tmp_path / "model")
-
-
-def change_tensors(folder, change):
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "new")
-    (folder / "new").replace(folder / "model.safetensors")
 
 
 def change_quantization(folder, **changes):
@@ -75,8 +68,43 @@ def test_an_early_gptq_checkpoint_with_zero_biases_and_a_config_of_its_own(tmp_p
     change_tensors(folder, add_biases)
     change_config(folder, quantization_config=None)
     (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "sym": true}')
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
     error, line = logit_error(folder, plain)
     assert line.startswith("runner=tuned") and error < 0.03
+
+
+def test_an_early_compressed_tensors_checkpoint(tmp_path):
+    folder = copy_of("ct-w4a16-sym-g128", tmp_path)
+    plain = dequantized_model(folder, tmp_path)
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    change_config(folder, quantization_config=None, compression_config=stated)
+    unset = {"model.layers.0.mlp.down_proj.weight_g_idx": torch.full([256], -1, dtype=torch.int32)}
+    change_tensors(folder, lambda tensors: tensors.update(unset))
+    error, line = logit_error(folder, plain)
+    assert line.startswith("runner=tuned") and error < 0.03
+
+
+def test_awq_that_scales_an_activation_function(tmp_path):
+    plain = save_tiny(tmp_path, tiny_config("starcoder2", intermediate_size=32))
+    mlp, codes = "model.layers.1.mlp", torch.randint(16, (32, 72))
+    divisors = torch.rand(32) * 3 + 0.2
+    plain.get_submodule(mlp).c_proj.weight.data = (codes.T - 8) * 0.05 / divisors
+    interleaved = codes.view(32, -1, 8)[:, :, [0, 2, 4, 6, 1, 3, 5, 7]].flatten(1)
+
+    def as_awq(tensors):
+        del tensors[f"{mlp}.c_proj.weight"]
+        tensors[f"{mlp}.c_proj.qweight"] = pack(interleaved, 4)
+        tensors[f"{mlp}.c_proj.qzeros"] = pack(torch.full((1, 72), 8), 4)
+        tensors[f"{mlp}.c_proj.scales"] = torch.full((1, 72), 0.05)
+        tensors[f"{mlp}.act.scales"] = divisors
+
+    change_tensors(tmp_path, as_awq)
+    change_config(tmp_path, quantization_config={"quant_method": "awq", "group_size": 32})
+    assert logit_error(tmp_path, plain)[0] < 0.02
+
+    change_tensors(tmp_path, lambda tensors: tensors.update({f"{mlp}.scales": divisors}))
+    with pytest.raises(LoadError, match=f"{mlp}.scales, which scales nothing"):
+        build(tmp_path)
 
 
 def test_groups_of_16_are_dequantized_by_torch(tmp_path):

@@ -8,11 +8,13 @@ import torch
 import transformers
 from click.testing import CliRunner
 
+from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.cli import main
 from mlserver_llm.convert import converter, shards
+from mlserver_llm.generation.llama2 import is_llama2_chat
 from tests.support.decoders import load
 from tests.support.logits import logit_error, paged_and_plain_logits
-from tests.support.models import ISAS, save_byte_tokenizer, save_tiny, tiny_config
+from tests.support.models import ISAS, change_config, save_byte_tokenizer, save_tiny, tiny_config
 from tests.support.quantized import CHECKPOINTS
 
 SIZES = {"hidden_size": 96, "intermediate_size": 64}
@@ -109,6 +111,25 @@ def test_it_overwrites_nothing_unasked_and_only_a_checkpoint_when_asked(model, o
     assert "holds more than a checkpoint" in convert(model, out.parent, "--overwrite").stderr
     assert "is a file" in convert(model, out / "config.json", "--overwrite").stderr
     assert contents(out) == before
+
+
+def test_overwriting_keeps_the_users_own_files(model, out):
+    out.mkdir(parents=True)
+    own = {"model-settings.json": b"{}", "prompt.jinja": b"{{ x }}", "notes.txt": b"mine"}
+    for name, content in (own | {"config.json": b"{}", "added_tokens.json": b"{}"}).items():
+        (out / name).write_bytes(content)
+    assert "holds no checkpoint" in convert(model, out, "--overwrite").stderr
+    (out / "model-00001-of-00002.safetensors").touch()
+    assert convert(model, out, "--overwrite").exit_code == 0
+    assert own.items() <= contents(out).items()
+    assert contents(out).keys() - own.keys() == contents(model).keys()
+
+
+def test_a_llama_2_chat_model_stays_known_as_one(model, out, tmp_path):
+    source = shutil.copytree(model, tmp_path / "Llama-2-7b-chat-hf")
+    change_config(source, _name_or_path="merged")
+    assert convert(source, out).exit_code == 0
+    assert is_llama2_chat(Checkpoint(str(out)))
 
 
 @pytest.mark.parametrize("existing", [False, True])

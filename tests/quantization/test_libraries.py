@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from mlserver_llm.errors import LoadError
+from mlserver_llm.models.base import Unsupported
+from mlserver_llm.models.hooked import HookedModel
 from tests.support.engines import build, job, run
 from tests.support.logits import logit_error
-from tests.support.models import random_ids, save_tiny, tiny_config
+from tests.support.models import SMOL, change_tensors, random_ids, save_tiny, tiny_config
 
 NF4 = {
     "load_in_4bit": True,
@@ -60,6 +62,47 @@ def test_a_checkpoint_saved_with_bitsandbytes_loads(folder, tmp_path, settings):
     other = {"load_in_8bit" if "load_in_4bit" in settings else "load_in_4bit": True}
     with pytest.raises(LoadError, match="already quantized as 'bitsandbytes'"):
         build(tmp_path, load_kwargs=other)
+
+
+@pytest.mark.parametrize(
+    ("settings", "part"),
+    [(NF4, "weight.nested_absmax"), (NF4, "weight.absmax"), ({"load_in_8bit": True}, "SCB")],
+)
+def test_a_tensor_that_such_a_checkpoint_lacks_is_named(folder, tmp_path, settings, part):
+    by_transformers(folder, **settings).save_pretrained(tmp_path)
+    key = f"model.layers.0.mlp.up_proj.{part}"
+    change_tensors(tmp_path, lambda tensors: tensors.pop(key))
+    with pytest.raises(LoadError, match=f"lacks the tensor {key};"):
+        build(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"load_kwargs": {"load_in_8bit": True}}, {"quantization": "int4", "runner": "hooked"}],
+    ids=["llm.int8", "int4"],
+)
+def test_a_deep_models_rounding_does_not_cost_it_the_scheduler(config, caplog):
+    engine, line = build(SMOL, **config)
+    assert line.startswith("runner=hooked")
+    assert not [record for record in caplog.records if "MatMul8bitLt" in record.getMessage()]
+
+    model = engine.runner.model._model
+    model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    with pytest.raises(Unsupported, match="other logits"):
+        HookedModel(model)
+
+
+def test_weights_that_a_library_leaves_in_floats_are_reported(folder, tmp_path, caplog):
+    save_tiny(tmp_path / "gpt2", tiny_config("gpt2"))
+    with pytest.raises(LoadError, match="'fp8' applies to no layer"):
+        build(tmp_path / "gpt2", quantization="fp8")
+    build(folder, quantization="nf4")
+    assert "in floats" not in caplog.text
+    save_tiny(tmp_path / "mixtral", tiny_config("mixtral", num_local_experts=3))
+    build(tmp_path / "mixtral", quantization="nf4")
+    assert "'nf4' left 82% of the weights in floats" in caplog.text
 
 
 def test_fp8_keeps_a_byte_for_each_weight_and_stays_close(folder):

@@ -74,4 +74,4 @@ def test_llama_2_chat_without_a_template_gets_ours(server, load, tiny_llama, tmp
     load(model=str(folder))
     assert "[INST] format" in server.log
     reply = server.infer("m", chat("hi", max_tokens=1))
-    assert reply["parameters"]["prompt_tokens"] == 1 + len("[INST] hi [/INST]")
+    assert reply["parameters"]["prompt_tokens"] == 1 + len(" [INST] hi [/INST]")

@@ -4,6 +4,7 @@ import json
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mlserver_llm.kernels.native.library import available_isas
@@ -56,6 +57,13 @@ def save_tiny(folder, config, dtype=torch.float32, auto=None, **save_kwargs):
 def change_config(folder, **changes):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def change_tensors(folder, change):
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "new")
+    (folder / "new").replace(folder / "model.safetensors")
 
 
 def save_byte_tokenizer(folder, template=TEMPLATE):

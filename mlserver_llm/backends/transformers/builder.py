@@ -22,6 +22,7 @@ from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.models.tuned.native_decoder import NativeDecoder
 from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.weights import Weights
+from mlserver_llm.weights import libraries
 from mlserver_llm.weights.files import TensorFiles
 from mlserver_llm.weights.plan import make_plan
 from mlserver_llm.weights.source import WeightSource
@@ -74,6 +75,7 @@ class _Builder:
                 f"Model {config.model!r} has no model.safetensors, which {plan.description} "
                 "quantization needs; use a checkpoint that has it."
             )
+        libraries.check_bitsandbytes_tensors(files)
         self._source = WeightSource(files, self._dtype, self._device, plan.format, plan.bits)
         self.facts: dict[str, object] = {
             "isa": "none",

@@ -11,6 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from mlserver_llm.errors import LoadError
+from mlserver_llm.models.quantized.layers import QuantizedLinear
 from mlserver_llm.weights.source import WeightSource
 
 _EXPERT = re.compile(r"\.experts\.(\d+)\.(\w+)$")
@@ -83,6 +84,29 @@ def find_sites(model: Any, source: WeightSource) -> list[Site]:
                 "linear layer in this architecture; use an unquantized checkpoint."
             )
     return sites
+
+
+def find_scaled_activations(
+    model: Any, source: WeightSource, sites: Iterable[Site]
+) -> dict[str, nn.Module]:
+    """AWQ divides some activation functions' outputs. Each is given by the name of its divisors."""
+    blocks = {site.layer.rpartition(".")[0]: site.module.rpartition(".")[0] for site in sites}
+    found = {}
+    for name in source.files.shapes:
+        owner, _, part = name.rpartition(".")
+        if part != "scales" or source.packed_names(owner) != [name]:
+            continue
+        block, _, attribute = owner.rpartition(".")
+        parent = model.get_submodule(blocks[block]) if block in blocks else None
+        activation = getattr(parent, attribute, None)
+        if not isinstance(activation, nn.Module) or list(activation.children()):
+            raise LoadError(
+                f"Model {source.files.model!r} has the tensor {name}, which scales nothing that "
+                "we know in this architecture; use another checkpoint."
+            )
+        if not isinstance(activation, QuantizedLinear):
+            found[name] = activation
+    return found
 
 
 def _linear_site(model: Any, layer: str, name: str) -> Site | None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
+from torch import nn
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
@@ -16,7 +17,7 @@ from mlserver_llm.kernels.native.memory import Arena
 from mlserver_llm.kernels.native.packing import can_pack
 from mlserver_llm.kernels.quantized import QuantizedWeight
 from mlserver_llm.models.quantized.layers import Expert, QuantizedExperts, QuantizedLinear
-from mlserver_llm.models.quantized.sites import Site, find_sites
+from mlserver_llm.models.quantized.sites import Site, find_scaled_activations, find_sites
 from mlserver_llm.weights.source import WeightSource
 
 _METHOD = "mlserver_llm"
@@ -28,6 +29,7 @@ class LayerSwap:
     def __init__(self, source: WeightSource, kernels: Kernels | None) -> None:
         self._source, self._kernels = source, kernels
         self._layers: dict[Site, QuantizedLinear] = {}
+        self._scaled_activations: dict[str, nn.Module] = {}
 
     def quantization_config(self) -> Any:
         # Not the bound method, which transformers would copy along with all that it holds.
@@ -44,6 +46,9 @@ class LayerSwap:
                 layer.multiply = NativeLinear(self._kernels, arena, weight, bias)
             else:
                 layer.multiply = torch_linear.prepare(weight, bias, source.dtype, source.device)
+        for name, activation in self._scaled_activations.items():
+            scales = source.floats(name).to(source.device, copy=True)
+            activation.register_forward_hook(lambda _, __, output, by=scales: output / by)
 
     def _swap(self, model: Any) -> None:
         source = self._source
@@ -63,8 +68,10 @@ class LayerSwap:
             original = model.get_submodule(name)
             stand_in = self._experts(original, sites) if sites[0].expert else self._layers[sites[0]]
             model.set_submodule(name, stand_in)
+        self._scaled_activations = find_scaled_activations(model, source, self._layers)
         # Their tensors are ours to read, so transformers need not report them as unused.
         names = {*chosen, *(site.layer for site in self._layers if not site.expert)}
+        names |= {name.removesuffix(".scales") for name in self._scaled_activations}
         ours = f"({'|'.join(map(re.escape, sorted(names)))})\\."
         model._keys_to_ignore_on_load_unexpected = {
             *(model._keys_to_ignore_on_load_unexpected or ()),

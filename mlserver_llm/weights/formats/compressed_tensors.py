@@ -46,7 +46,7 @@ class CompressedTensors:
             words, bits = pack(_unsigned(layer.read("weight", (outputs, inputs), torch.int8)), 8), 8
         scales = layer.scales("weight_scale", outputs_first=True)
         groups = scales.shape[1]
-        if self._reorders or layer.has("weight_g_idx"):
+        if self._reorders or _has_group_index(layer):
             group_size, order = layer.grouping("weight_g_idx", groups)
         else:
             group_size, order = layer.group_size("weight_scale", groups, self._group_size), None
@@ -66,6 +66,12 @@ def _check_scheme(scheme: Any, layout: str | None) -> None:
         raise OtherVariant(f"scales by {weights.get('strategy')}")
     if (layout := scheme.get("format") or layout) not in _LAYOUTS:
         raise OtherVariant(f"the {layout} layout")
+
+
+def _has_group_index(layer: StoredLayer) -> bool:
+    """One that was never set holds -1."""
+    part = "weight_g_idx"
+    return layer.has(part) and bool((layer.files.read(f"{layer.name}.{part}") != -1).any())
 
 
 def _read_zeros(layer: StoredLayer, groups: int, bits: int) -> Tensor:

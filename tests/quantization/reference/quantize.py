@@ -16,6 +16,7 @@ import shutil
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -235,6 +236,13 @@ def write_tiny(name, folder):
                 shutil.copyfile(file, folder / file.name)
 
 
+def linear_in_float32(x, weight, bias=None):
+    """Calibration is about seven times faster this way on a CPU with no bfloat16 instructions."""
+    y = x.float() @ weight.float().T
+    return (y if bias is None else y + bias).to(x.dtype)
+
+
+@patch("torch.nn.functional.linear", linear_in_float32)
 def write_real(name, folder):
     tool, settings = REAL[name]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
