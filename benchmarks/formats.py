@@ -20,7 +20,6 @@ FORMATS: dict[str, dict[str, Any]] = {
     "load_in_8bit": {"load_kwargs": {"load_in_8bit": True}},
     **{f"cache {name}": {"kv_cache_dtype": name} for name in ("int8", "k8v4", "int4")},
 }
-_WORKLOADS = [WORKLOADS["solo"], WORKLOADS["crowd"]]
 
 
 @click.command()
@@ -33,13 +32,13 @@ def formats(program: str | None, others: tuple[str, ...], only: tuple[str, ...])
     chosen |= {Path(path).name: {"model": str(Path(path).resolve())} for path in others}
 
     def report(name: str, start: Start, quality: Quality) -> None:
-        done = run_round(start, seed, _WORKLOADS)
+        done = run_round(start, seed, [WORKLOADS["solo"]])
         memory = f"{done.peak_bytes / 1e9:.2f} GB" if done.peak_bytes else ""
-        scores = [f"{result.tokens_per_s:.0f}" for result in done.results]
-        click.echo(f"| {' | '.join([name, memory, *scores, *quality.cells()])} |")
+        score = f"{done.results[0].tokens_per_s:.1f}"
+        click.echo(f"| {' | '.join([name, memory, score, *quality.cells()])} |")
         click.echo(f"{name}: KL for each text {quality.divergences}", err=True)
 
-    click.echo("| Format | Peak memory | `solo` | `crowd` | Perplexity | KL |\n" + "|---" * 6 + "|")
+    click.echo("| Format | Peak memory | `solo` | Perplexity | KL |\n" + "|---" * 5 + "|")
     judge = Judge(MODEL)
     for name, settings in chosen.items():
         report(name, partial(servers.ours, settings, threads), judge.score(settings))
