@@ -13,11 +13,11 @@ SOURCES = Path("mlserver_llm/kernels/csrc")
 # Without contraction, every copy of a loop rounds alike, whatever the batch that selected it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "bf16", "vnni"))]
+AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
 
 targets = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    targets |= {"avx2": AVX2, "avx512": AVX512}
+    targets |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
 
 setup(
     ext_modules=[
@@ -33,5 +33,5 @@ setup(
         )
         for isa, isa_flags in targets.items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+    options={"build_ext": {"parallel": 2}, "bdist_wheel": {"py_limited_api": "cp310"}},
 )

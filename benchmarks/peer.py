@@ -11,7 +11,11 @@ from benchmarks import servers
 from benchmarks.to_gguf import write_gguf
 from mlserver_llm.kernels.native.library import choose_isa
 
-_FEATURES = {"avx2": ["AVX2", "FMA"], "avx512": ["AVX2", "AVX512", "AVX512_BF16"]}
+_FEATURES = {
+    "avx2": ["AVX2", "FMA"],
+    "avx512": ["AVX2", "AVX512", "AVX512_VNNI"],
+    "avx512_bf16": ["AVX2", "AVX512", "AVX512_VNNI", "AVX512_BF16"],
+}
 
 
 class LlamaCpp:

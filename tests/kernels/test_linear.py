@@ -17,8 +17,8 @@ def random_layer(outputs, inputs, dtype):
 
 
 def as_staged(x, isa, dtype):
-    """Only AVX-512 multiplies in bfloat16; the others widen the weights."""
-    return x.bfloat16().float() if (isa, dtype) == ("avx512", torch.bfloat16) else x
+    """Only avx512_bf16 multiplies in bfloat16; the others widen the weights."""
+    return x.bfloat16().float() if (isa, dtype) == ("avx512_bf16", torch.bfloat16) else x
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), SHAPES)

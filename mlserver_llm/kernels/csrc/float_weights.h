@@ -61,7 +61,7 @@ struct PairedWeights {
   }
 };
 
-#if defined(LLM_AVX512)
+#if defined(LLM_BF16_DOT)
 
 struct Paired : PairedWeights, StagedAs<Bf16> {
   template <int Rows, int Vectors>

@@ -1,3 +1,3 @@
-// The library for CPUs with AVX-512, BF16 and VNNI.
+// The library for CPUs with AVX-512 and VNNI.
 #define LLM_AVX512
 #include "exports.h"

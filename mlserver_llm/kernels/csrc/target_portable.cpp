@@ -4,7 +4,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-// 0: portable, 1: AVX2, 2: AVX-512.
+// 0: portable, 1: AVX2, 2: AVX-512 with VNNI, 3: with BF16 too.
 LLM_EXPORT int llm_cpu_level() {
   const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   unsigned a, b, c, d;
@@ -20,7 +20,7 @@ LLM_EXPORT int llm_cpu_level() {
       !has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
     return 1;
   }
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, kBf16) ? 2 : 1;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, kBf16) ? 3 : 2;
 }
 #else
 LLM_EXPORT int llm_cpu_level() { return 0; }
