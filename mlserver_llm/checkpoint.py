@@ -57,13 +57,9 @@ class Checkpoint:
     def fetch_weights(self) -> list[Path]:
         """The safetensors files. Empty for older formats, which only transformers reads."""
         shards = self.read_json(f"{_SAFETENSORS}.index.json").get("weight_map", {}).values()
-        names = sorted(set(shards)) or [_SAFETENSORS]
         if not shards and (other := self._auto_gptq_file()):
             return [other]
-        paths = [self.folder / name for name in names]
-        if not self._is_local and not all(path.exists() for path in paths):
-            self.folder = self._download(names)
-            paths = [self.folder / name for name in names]
+        paths = self._fetch(sorted(set(shards)) or [_SAFETENSORS])
         missing = [path.name for path in paths if not path.exists()]
         if missing and shards:
             raise LoadError(f"Model {self.name!r} lacks its shard {missing[0]}; copy it again.")
@@ -78,11 +74,16 @@ class Checkpoint:
         default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
         stated = Path(str(settings.get("model_file_base_name") or default)).name
         for name in (_SAFETENSORS, f"{stated}.safetensors"):
-            if not self._is_local and not (self.folder / name).exists():
-                self.folder = self._download([name])
-            if (path := self.folder / name).exists():
+            [path] = self._fetch([name])
+            if path.exists():
                 return path
         return None
+
+    def _fetch(self, names: list[str]) -> list[Path]:
+        """Their paths, which do not exist if the checkpoint lacks them."""
+        if not self._is_local and not all((self.folder / name).exists() for name in names):
+            self.folder = self._download(names)
+        return [self.folder / name for name in names]
 
     def _download(self, patterns: list[str]) -> Path:
         try:
