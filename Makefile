@@ -54,7 +54,7 @@ $(QUANTIZED)/made: $(REFERENCE)/requirements.txt $(REFERENCE)/quantize.py | $(BI
 	rm -rf $(QUANTIZED)
 	$(BIN)/python -m venv $(QUANTIZED)/env
 	$(QUANTIZED)/env/bin/pip install --requirement $(REFERENCE)/requirements.txt
-	cd $(QUANTIZED) && env/bin/python "$(CURDIR)/$(REFERENCE)/quantize.py" real .
+	cd $(QUANTIZED) && GPTQMODEL_CPU_WORKERS=2 env/bin/python "$(CURDIR)/$(REFERENCE)/quantize.py" real .
 	touch $@
 
 # The kernels are optional to pip, so old ones go first: a failed build must not leave them in use.

@@ -5,6 +5,8 @@ Run it in an environment made from requirements.txt, as gptqmodel's pins clash w
     quantize.py tiny OUT [NAME ...]    one-layer models with random weights, as in checkpoints/
     quantize.py real OUT [NAME ...]    SmolLM2-135M-Instruct as gptq, gptq-desc-act and awq
 
+With two cores or fewer, gptqmodel starts only if GPTQMODEL_CPU_WORKERS=2 is set.
+
 Beside each checkpoint, dequantized.json says what the tool reads back from it. For each quantized
 layer it holds the dtype the tool computed in and the SHA-256 of the [outputs, inputs] weight.
 """
