@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from mlserver_llm.errors import LoadError, summarise
 
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.py"]
+CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _SAFETENSORS = "model.safetensors"
 
 
@@ -54,12 +55,19 @@ class Checkpoint:
             "by its hub id or its folder."
         )
 
+    def stated_size(self, *keys: str) -> int | None:
+        """The first of these that config.json has, for engines that read the rest themselves."""
+        config = self.read_json("config.json")
+        sources = (config.get("text_config"), config.get("pretrained_config"), config)
+        sizes = (source.get(key) for source in sources if source for key in keys)
+        return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
     def fetch_weights(self) -> list[Path]:
         """The safetensors files. Empty for older formats, which only transformers reads."""
         shards = self.read_json(f"{_SAFETENSORS}.index.json").get("weight_map", {}).values()
         if not shards and (other := self._auto_gptq_file()):
             return [other]
-        paths = self._fetch(sorted(set(shards)) or [_SAFETENSORS])
+        paths = self.fetch(sorted(set(shards)) or [_SAFETENSORS])
         missing = [path.name for path in paths if not path.exists()]
         if missing and shards:
             raise LoadError(f"Model {self.name!r} lacks its shard {missing[0]}; copy it again.")
@@ -74,13 +82,13 @@ class Checkpoint:
         default = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
         stated = Path(str(settings.get("model_file_base_name") or default)).name
         for name in (_SAFETENSORS, f"{stated}.safetensors"):
-            [path] = self._fetch([name])
+            [path] = self.fetch([name])
             if path.exists():
                 return path
         return None
 
-    def _fetch(self, names: list[str]) -> list[Path]:
-        """Their paths, which do not exist if the checkpoint lacks them."""
+    def fetch(self, names: list[str]) -> list[Path]:
+        """Their paths, which do not exist if the checkpoint lacks them. Patterns will do too."""
         if not self._is_local and not all((self.folder / name).exists() for name in names):
             self.folder = self._download(names)
         return [self.folder / name for name in names]

@@ -3,11 +3,21 @@
 Standard library only, so that a worker can run in any interpreter.
 """
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NoReturn, Protocol, runtime_checkable
 
 FinishReason = Literal["stop", "length"]
+IMPOSSIBLE = -9999.0
+"""The lowest logprob: OpenAI's stand-in, since JSON has no infinity."""
+
+
+@dataclass(frozen=True)
+class Speculation:
+    method: Literal["ngram", "draft"]
+    num_tokens: int
+    """How many are guessed ahead."""
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -16,11 +26,13 @@ class EngineConfig:
 
     model: str
     backend: str = "transformers"
+    tokenizer: str | None = None
     revision: str | None = None
     trust_remote_code: bool = False
     device: str = "auto"
     dtype: str = "auto"
     quantization: str | None = None
+    quantization_mode: str | None = None
     kv_cache_dtype: str = "auto"
     runner: str = "auto"
     threads: int | None = None
@@ -28,8 +40,13 @@ class EngineConfig:
     kv_tokens: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
-    enable_prefix_caching: bool = True
-    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool | None = None
+    gpu_memory_utilization: float | None = None
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    speculative: Speculation | None = None
+    python: str | None = None
+    url: str | None = None
     hub_kwargs: dict[str, Any] = field(default_factory=dict)
     load_kwargs: dict[str, Any] = field(default_factory=dict)
 
@@ -56,6 +73,10 @@ class Sampling:
     """Asks for each new token's `Logprob`, with this many of the likeliest tokens."""
     prompt_logprobs: bool = False
     """Asks the same for the prompt's tokens, unless the job resumes from `generated`."""
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < 1e-5 or self.top_k == 1 or self.top_p == 0
 
 
 @dataclass(frozen=True)
@@ -95,6 +116,8 @@ class Event:
     cached_tokens: int = 0
     finish_reason: FinishReason | None = None
     error: str | None = None
+    error_kind: str = "EngineError"
+    """The name of the error's class in `errors`."""
     logprobs: Sequence[Logprob] = ()
     """One for each of `tokens`, if asked."""
     prompt_logprobs: Sequence[Logprob] = ()
@@ -113,7 +136,7 @@ class Capabilities:
     continues_prompt: bool = True
     """False when the reply is a text of its own, as from an encoder-decoder."""
     unsupported_options: Sequence[str] = ()
-    """Fields of `Sampling` that must keep their defaults."""
+    """Fields of `Sampling` that must keep their defaults, and perhaps `eos_token_id`."""
 
 
 class Engine(Protocol):
@@ -130,3 +153,35 @@ class Engine(Protocol):
         """Does, or briefly waits for, some work. Called only while jobs are open."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class StreamingEngine(Protocol):
+    """An engine with a scheduler of its own. Called on one event loop, made after the engine."""
+
+    capabilities: Capabilities
+
+    def stream(self, job: Job) -> AsyncGenerator[Event, None]:
+        """Closing it frees the work. A `RequestError` is shown to the job's client."""
+
+    async def trouble(self) -> str | None:
+        """Why it can't serve just now, if it can't. Raises `EngineError` once it never will."""
+
+    async def close(self) -> None: ...
+
+
+class Ranks(Protocol):
+    """The processes that hold one model between them. Rank 0 serves, and the others follow it."""
+
+    rank: int
+    size: int
+    meeting_file: str
+    """A path at which they find each other."""
+
+    def send(self, kind: str, body: Any) -> None:
+        """From rank 0 to all the others."""
+
+    def receive(self) -> tuple[str, Any]: ...
+
+    def fail(self, reason: str) -> NoReturn:
+        """Ends every rank, and so the engine."""

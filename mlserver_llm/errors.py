@@ -1,5 +1,8 @@
 """What can go wrong, by whose move it is. Each message is fit to show to that person."""
 
+import difflib
+from collections.abc import Iterable, Sequence
+
 
 class LoadError(Exception):
     """The model can't be served as configured."""
@@ -32,3 +35,18 @@ class EngineError(RequestError):
 def summarise(error: BaseException) -> str:
     """Another library's exception, on one line."""
     return f"{type(error).__name__}: {' '.join(str(error).split())}"[:500]
+
+
+def either(choices: Sequence[object]) -> str:
+    *others, last = map(repr, choices)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A clause to end a sentence about an unknown name."""
+    matches = difflib.get_close_matches(shorten(name).lower(), list(known), n=1)
+    return f"; did you mean `{matches[0]}`?" if matches else "."
+
+
+def shorten(text: str) -> str:
+    return text if len(text) <= 80 else f"{text[:77]}..."

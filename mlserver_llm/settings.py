@@ -3,9 +3,11 @@
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
@@ -17,11 +19,11 @@ from pydantic import (
     model_validator,
 )
 
-from mlserver_llm.backends import BACKENDS
+from mlserver_llm.backends import catalog
 from mlserver_llm.checkpoint import locate
-from mlserver_llm.contract import EngineConfig
-from mlserver_llm.errors import LoadError
-from mlserver_llm.validation import Number, Whole, describe, suggest
+from mlserver_llm.contract import EngineConfig, Speculation
+from mlserver_llm.errors import LoadError, either, suggest
+from mlserver_llm.validation import Number, Whole, describe
 
 logger = logging.getLogger("mlserver.llm")
 
@@ -33,8 +35,8 @@ _SPELLINGS = {
     "half": "float16",
     "gpu": "cuda",
 }
-# Keys of other backends and features, with the value at which each asks for nothing.
-_NOT_SUPPORTED = {
+# The value at which each of these asks for nothing, also when it is spelt as a word.
+_NEUTRAL = {
     "quantization_mode": None,
     "tensor_parallel_size": 1,
     "pipeline_parallel_size": 1,
@@ -77,6 +79,18 @@ class _Section(BaseModel):
         return {key: value for key, value in values.items() if value is not None}
 
 
+class Speculative(_Section):
+    method: Annotated[Literal["ngram", "draft"], _Word]
+    model: str | None = None
+    num_tokens: Annotated[Count, Field(le=64)] = 4
+
+    @model_validator(mode="after")
+    def _model_only_for_draft(self) -> "Speculative":
+        if (self.method == "draft") != bool(self.model):
+            raise ValueError("the method 'draft' needs a `model`, and 'ngram' takes none")
+        return self
+
+
 class ModelSettings(_Section):
     model: str | None = None
     tokenizer: str | None = None
@@ -85,15 +99,21 @@ class ModelSettings(_Section):
     device: Annotated[str, _Word] = "auto"
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], _Word] = "auto"
     quantization: Annotated[str | None, _Word] = None
-    kv_cache_dtype: Annotated[Literal["auto", "int8", "k8v4", "int4"], _Word] = "auto"
+    quantization_mode: Annotated[Literal["wf6af16"] | None, _Word] = None
+    kv_cache_dtype: Annotated[Literal["auto", "int8", "k8v4", "int4", "fp8"], _Word] = "auto"
     runner: Annotated[Literal["auto", "tuned", "hooked", "generate"], _Word] = "auto"
     threads: Annotated[Count, Field(le=1024)] | None = None
     max_model_len: Annotated[Whole, Field(ge=2)] | None = None
     max_tokens: Whole = -1
     max_num_seqs: Count | None = None
     max_num_batched_tokens: Count | None = None
-    enable_prefix_caching: bool = True
-    gpu_memory_utilization: Annotated[Number, Field(gt=0, le=1)] = 0.9
+    enable_prefix_caching: bool | None = None
+    gpu_memory_utilization: Annotated[Number, Field(gt=0, le=1)] | None = None
+    tensor_parallel_size: Annotated[Count, Field(le=256)] = 1
+    pipeline_parallel_size: Annotated[Count, Field(le=256)] = 1
+    speculative: Speculative | None = None
+    python: str | None = None
+    url: str | None = None
     load_kwargs: dict[str, Any] = {}
     default_generate_kwargs: dict[str, Any] = {}
     max_queue: Annotated[Whole, Field(ge=0)] = 1024
@@ -102,14 +122,13 @@ class ModelSettings(_Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _lift_and_screen(cls, values: Any) -> Any:
+    def _drop_and_lift(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
         values = dict(values)
-        for key, neutral in _NOT_SUPPORTED.items():
-            value = values.pop(key, None)
-            if value is not None and value != neutral and _respell(value) != str(neutral).lower():
-                raise ValueError(f"the transformers backend does not support `{key}`; remove it")
+        for key, neutral in _NEUTRAL.items():
+            if _respell(values.get(key)) in (None, neutral, str(neutral).lower()):
+                values.pop(key, None)
         if isinstance(values.get("load_kwargs"), dict):
             values["load_kwargs"] = load_kwargs = dict(values["load_kwargs"])
             for keyword, key in _LOAD_KWARGS_SETTINGS.items():
@@ -127,6 +146,17 @@ class ModelSettings(_Section):
         if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
             raise ValueError("Input should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
         return device
+
+    @field_validator("url")
+    @classmethod
+    def _base_url(cls, url: str) -> str:
+        parts = urlsplit(url := url.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("Input should be a URL such as 'http://127.0.0.1:8000'")
+        # The URL shows in logs and errors.
+        if "@" in parts.netloc or parts.query or parts.fragment:
+            raise ValueError("Input should have no user or query; a key goes in the environment")
+        return url.rstrip("/").removesuffix("/v1/completions").removesuffix("/v1")
 
     @field_validator("quantization")
     @classmethod
@@ -169,11 +199,9 @@ class Extra(_Section):
     @classmethod
     def _known_backend(cls, values: Any) -> Any:
         # First, since another backend's keys would otherwise be blamed.
-        backend = _respell(values.get("backend") or BACKENDS[0])
-        if backend not in BACKENDS:
-            raise LoadError(
-                f"There is no backend {backend!r}; set `backend` to {_either(BACKENDS)}."
-            )
+        backend, known = _respell(values.get("backend") or "transformers"), list(catalog.BACKENDS)
+        if backend not in known:
+            raise LoadError(f"There is no backend {backend!r}; set `backend` to {either(known)}.")
         return values
 
 
@@ -193,11 +221,8 @@ class Settings:
             logger.warning("%s It is ignored.", problem)
 
         self.values = values = parsed.config.model_settings
-        model = locate(values.model or uri or ".", folder, "`model`")
-        self.tokenizer = (
-            locate(values.tokenizer, folder, "`tokenizer`") if values.tokenizer else None
-        )
-        self.engine = _engine_config(parsed.backend, model, values)
+        catalog.screen(parsed.backend, values.model_dump(exclude_defaults=True))
+        self.engine = _engine_config(parsed.backend, values, folder, uri)
 
         both = parsed.config.prompt_utils, parsed.prompt_utils
         if all(both) and both[0] != both[1]:
@@ -209,18 +234,40 @@ class Settings:
         self.template_tokens = options.tokens if options else {}
 
 
-def _engine_config(backend: str, model: str, values: ModelSettings) -> EngineConfig:
+def _engine_config(
+    backend: str, values: ModelSettings, folder: Path, uri: str | None
+) -> EngineConfig:
     load_kwargs = dict(values.load_kwargs)
     hub_kwargs = {key: load_kwargs.pop(key) for key in _HUB_KWARGS if key in load_kwargs}
-    same_name = EngineConfig.__dataclass_fields__.keys() - {"model", "load_kwargs"}
-    return EngineConfig(
-        backend=backend,
-        model=model,
-        kv_tokens=None if values.max_tokens == -1 else values.max_tokens,
-        hub_kwargs=hub_kwargs,
-        load_kwargs=load_kwargs,
-        **values.model_dump(include=same_name & ModelSettings.model_fields.keys()),
-    )
+    model = values.model or uri or "."
+    # With a `tokenizer`, a remote `model` is only a name, perhaps a path on the other machine.
+    if not (backend == "remote" and values.tokenizer):
+        model = locate(model, folder, "`model`")
+    speculation = None
+    if asked := values.speculative:
+        draft = asked.model and locate(asked.model, folder, "`speculative.model`")
+        speculation = Speculation(asked.method, asked.num_tokens, draft or None)
+    fields: dict[str, Any] = values.model_dump(include=set(EngineConfig.__dataclass_fields__)) | {
+        "backend": backend,
+        "model": model,
+        "tokenizer": locate(values.tokenizer, folder, "`tokenizer`") if values.tokenizer else None,
+        "kv_tokens": None if values.max_tokens == -1 else values.max_tokens,
+        "speculative": speculation,
+        "python": _find_interpreter(values.python, folder) if values.python else None,
+        "hub_kwargs": hub_kwargs,
+        "load_kwargs": load_kwargs,
+    }
+    return EngineConfig(**fields)
+
+
+def _find_interpreter(name: str, folder: Path) -> str:
+    name = os.path.expanduser(name.strip())  # noqa: PTH111 (Path's raises for an unknown user)
+    path = (folder / name).absolute()
+    # Links stay as they are: a virtual environment's interpreter is one.
+    found = shutil.which(path / "bin/python" if path.is_dir() else path if "/" in name else name)
+    if found is None:
+        raise LoadError(f"`python` is {name!r}, which is no program; name an interpreter's path.")
+    return str(found)
 
 
 def _unknown_keys(section: _Section, path: str = "extra") -> Iterator[str]:
@@ -247,7 +294,3 @@ def _read_template(folder: Path, uri: str) -> str:
             f"`prompt_options.uri` must name a UTF-8 template file, but {path} can't be read "
             f"({error})."
         ) from None
-
-
-def _either(names: tuple[str, ...]) -> str:
-    return " or ".join(map(repr, names))

@@ -1,10 +1,10 @@
 """Field types and error messages shared by settings and requests."""
 
-import difflib
-from collections.abc import Iterable
 from typing import Annotated, Any
 
 from pydantic import AllowInfNan, BeforeValidator, ValidationError
+
+from mlserver_llm.errors import shorten
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -26,13 +26,3 @@ def describe(error: ValidationError) -> str:
         for problem in error.errors()[:3]
     ]
     return "; ".join(problems) + "."
-
-
-def suggest(name: str, known: Iterable[str]) -> str:
-    """A clause to end a sentence about an unknown name."""
-    matches = difflib.get_close_matches(shorten(name).lower(), list(known), n=1)
-    return f"; did you mean `{matches[0]}`?" if matches else "."
-
-
-def shorten(text: str) -> str:
-    return text if len(text) <= 80 else f"{text[:77]}..."

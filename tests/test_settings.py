@@ -81,7 +81,8 @@ def test_quantization_as_people_spell_it(given, read):
         {"max_num_seqs": True},
         {"gpu_memory_utilization": 90},
         {"load_kwargs": []},
-        {"tensor_parallel_size": 2},
+        {"tensor_parallel_size": 0},
+        {"pipeline_parallel_size": 2},
         {"quantization": {"bits": 4}},
         {"kv_cache_dtype": "fp8"},
         {"model": "~nobody-of-this-name/model"},
@@ -105,8 +106,8 @@ def test_an_unknown_key_fails_with_a_suggestion_and_only_warns_under_seldons_nam
 def test_keys_in_the_wrong_place_and_those_that_core_2_adds():
     with pytest.raises(LoadError, match=r"`dtype` is in `extra.config`, but belongs in"):
         Settings({"config": {"dtype": "float32"}}, Path())
-    with pytest.raises(LoadError, match="no backend 'vllm'"):
-        Settings({"backend": "vLLM", "config": {"model_settings": {"quantization": "awq"}}}, Path())
+    with pytest.raises(LoadError, match=r"no backend 'tgi'.*'vllm'"):
+        Settings({"backend": "TGI", "config": {"model_settings": {"shards": 2}}}, Path())
     assert Settings({"infer_uri": "somewhere"}, Path(), "org/model").engine.model == "org/model"
 
 

@@ -1,12 +1,45 @@
 """One module for each backend. A backend's libraries are imported only when it is chosen."""
 
+import dataclasses
 import importlib
+import os
+import sys
 
-from mlserver_llm.contract import Engine, EngineConfig
+from mlserver_llm.backends.catalog import BACKENDS
+from mlserver_llm.contract import Engine, EngineConfig, Ranks, StreamingEngine
+from mlserver_llm.errors import LoadError
 
-BACKENDS = ("transformers",)
 
-
-def build_engine(config: EngineConfig) -> Engine:
-    engine: Engine = importlib.import_module(f"{__name__}.{config.backend}").build(config)
+def build_engine(config: EngineConfig, ranks: Ranks | None = None) -> Engine | StreamingEngine:
+    if config.backend != "transformers" or config.tensor_parallel_size > 1:
+        config = _prepare_environment(config)
+    try:
+        build = importlib.import_module(f"{__name__}.{config.backend}").build
+        engine: Engine | StreamingEngine = build(config, ranks) if ranks else build(config)
+    except ModuleNotFoundError as error:
+        raise LoadError(
+            f"The {config.backend} backend needs the module {error.name}, which {sys.executable} "
+            f"lacks. {BACKENDS[config.backend].install}"
+        ) from error
     return engine
+
+
+def _prepare_environment(config: EngineConfig) -> EngineConfig:
+    """Engines read these when they are imported, and hand them on to their own processes."""
+    if config.threads:
+        os.environ["OMP_NUM_THREADS"] = str(config.threads)
+    first = int(config.device.partition(":")[2] or 0)
+    if config.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif first:
+        # They all begin at the first GPU that they see.
+        end = first + config.tensor_parallel_size * config.pipeline_parallel_size
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(end))))
+        gpus = [name for name in visible.split(",") if name][first:end]
+        if first + len(gpus) < end:
+            raise LoadError(
+                f"`device` is {config.device!r}, and the model needs GPUs up to number {end - 1}, "
+                f"but CUDA_VISIBLE_DEVICES is {visible!r}."
+            )
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    return dataclasses.replace(config, device=config.device.partition(":")[0])

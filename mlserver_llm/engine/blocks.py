@@ -6,7 +6,7 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 
 from mlserver_llm.engine.sequence import Sequence
-from mlserver_llm.kernels.batch import BLOCK_SIZE, blocks_for
+from mlserver_llm.kernels.batch import BLOCK_SIZE
 
 
 @dataclass
@@ -20,7 +20,8 @@ class _Holding:
 class BlockPool:
     """A block is held by sequences, or idle with a prefix worth keeping, or free."""
 
-    def __init__(self, blocks: int, share_prefixes: bool = True) -> None:
+    def __init__(self, blocks: int, share_prefixes: bool = True, size: int = BLOCK_SIZE) -> None:
+        self._size = size
         self._share_prefixes = share_prefixes
         # A stack, so that memory once touched is used again before any more is.
         self._free = list(reversed(range(blocks)))
@@ -39,14 +40,14 @@ class BlockPool:
 
     def admit(self, sequence: Sequence) -> int | None:
         holding = _Holding()
-        shareable = sequence.skippable // BLOCK_SIZE if self._share_prefixes else 0
+        shareable = sequence.skippable // self._size if self._share_prefixes else 0
         for index in range(shareable):
-            block = self._block_by_digest.get(_digest(sequence, holding, index))
+            block = self._block_by_digest.get(_digest(sequence, holding, index, self._size))
             if block is None:
                 break
             holding.table.append(block)
         revived = sum(block in self._idle for block in holding.table)
-        if blocks_for(len(sequence.tokens)) - len(holding.table) > self.available - revived:
+        if self._needs(sequence) - len(holding.table) > self.available - revived:
             return None
 
         for block in holding.table:
@@ -55,11 +56,11 @@ class BlockPool:
         holding.committed = len(holding.table)
         self._holdings[sequence] = holding
         self.reserve(sequence)
-        return holding.committed * BLOCK_SIZE
+        return holding.committed * self._size
 
     def reserve(self, sequence: Sequence) -> bool:
         table = self.table(sequence)
-        needed = blocks_for(len(sequence.tokens)) - len(table)
+        needed = self._needs(sequence) - len(table)
         if needed > self.available:
             return False
         table.extend(self._take() for _ in range(needed))
@@ -70,9 +71,9 @@ class BlockPool:
         if not self._share_prefixes:
             return
         holding = self._holdings[sequence]
-        full = sequence.computed // BLOCK_SIZE
+        full = sequence.computed // self._size
         for index in range(holding.committed, full):
-            digest, block = _digest(sequence, holding, index), holding.table[index]
+            digest, block = _digest(sequence, holding, index, self._size), holding.table[index]
             if self._block_by_digest.setdefault(digest, block) == block:
                 self._digest_by_block[block] = digest
         holding.committed = full
@@ -93,6 +94,9 @@ class BlockPool:
         self._block_by_digest.clear()
         self._digest_by_block.clear()
 
+    def _needs(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self._size)
+
     def _take(self) -> int:
         if self._free:
             block = self._free.pop()
@@ -103,10 +107,10 @@ class BlockPool:
         return block
 
 
-def _digest(sequence: Sequence, holding: _Holding, index: int) -> bytes:
+def _digest(sequence: Sequence, holding: _Holding, index: int, size: int) -> bytes:
     # Cryptographic, since a collision would hand one user another's context.
     if index == len(holding.digests):
-        tokens = array("i", sequence.tokens[index * BLOCK_SIZE : (index + 1) * BLOCK_SIZE])
+        tokens = array("i", sequence.tokens[index * size : (index + 1) * size])
         previous = holding.digests[-1] if index else b""
         holding.digests.append(hashlib.sha256(previous + tokens.tobytes()).digest())
     return holding.digests[index]

@@ -3,12 +3,10 @@
 import torch
 from torch import Tensor
 
-from mlserver_llm.contract import Event, Logprob
+from mlserver_llm.contract import IMPOSSIBLE, Event, Logprob
 from mlserver_llm.engine.sampler import sample
 from mlserver_llm.engine.scheduler import Work
 from mlserver_llm.engine.sequence import Sequence
-
-_IMPOSSIBLE = -9999.0  # OpenAI's stand-in, since JSON has no infinity
 
 
 def sample_with_logprobs(
@@ -50,7 +48,7 @@ def score_prompts(logits: Tensor, plan: list[Work]) -> tuple[list[Event], Tensor
 
 
 def _measure(logits: Tensor, tokens: list[int], top_counts: list[int]) -> list[Logprob]:
-    logprobs = logits.log_softmax(1).clamp_(min=_IMPOSSIBLE)
+    logprobs = logits.log_softmax(1).clamp_(min=IMPOSSIBLE)
     own = logprobs.gather(1, _index(tokens, logits).unsqueeze(1)).squeeze(1)
     best = logprobs.topk(min(max(top_counts), logits.shape[1]), dim=1)
     rows = zip(own.tolist(), best.indices.tolist(), best.values.tolist(), top_counts, strict=True)

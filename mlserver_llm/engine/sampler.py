@@ -15,7 +15,6 @@ from torch import Tensor
 from mlserver_llm.contract import Sampling
 from mlserver_llm.engine.sequence import NO_TOKEN, Sequence
 
-_GREEDY_BELOW = 1e-5
 # Most nuclei lie within this many tokens, which spares a CPU the sort of a whole vocabulary.
 _LIKELY_NUCLEUS = 256
 
@@ -25,16 +24,12 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     _adjust(logits, sequences)
     tokens = _argmax(logits)
     peaks = logits.gather(1, tokens.unsqueeze(1))
-    rows = [row for row, sequence in enumerate(sequences) if _is_random(sequence.job.sampling)]
+    rows = [row for row, sequence in enumerate(sequences) if not sequence.job.sampling.is_greedy]
     if rows:
         index = torch.tensor(rows).to(logits.device)
         shifted = logits.index_select(0, index).sub_(peaks.index_select(0, index))
         tokens = tokens.index_copy(0, index, _draw(shifted, [sequences[row] for row in rows]))
     return torch.where(peaks.squeeze(1).isfinite(), tokens, NO_TOKEN)
-
-
-def _is_random(sampling: Sampling) -> bool:
-    return sampling.temperature >= _GREEDY_BELOW and sampling.top_k != 1
 
 
 def _argmax(logits: Tensor) -> Tensor:

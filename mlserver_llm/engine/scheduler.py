@@ -53,6 +53,12 @@ class Scheduler:
         """Plans a step, and counts its tokens as computed."""
         plan = _Plan(self._store, self._token_budget)
         preempted = self._make_room()
+        plan.extend([sequence for sequence in self.running if sequence.suspect])
+        if not (plan.work or preempted) and self.waiting and self.waiting[0].suspect:
+            self._admit_next(plan)
+        if plan.work:
+            return plan.work
+
         prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
         decodes = [sequence for sequence in self.running if sequence.uncomputed == 1]
         if self._traits.mixes_prompts_and_decodes:
@@ -64,6 +70,18 @@ class Scheduler:
             plan.extend(decodes)
         return plan.work
 
+    def undo(self, plan: list[Work]) -> None:
+        """After a step that failed: its sequences will be computed anew."""
+        self._store.forget_prefixes()
+        for work in reversed(plan):
+            work.sequence.unscored += work.scores
+            self._preempt(work.sequence)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.computed = 0
+        self.waiting.appendleft(sequence)
+
     def _make_room(self) -> bool:
         """Gives each running sequence room for its new token. True if that took a preemption."""
         count, index = len(self.running), 0
@@ -71,29 +89,30 @@ class Scheduler:
             if self._store.reserve(self.running[index]):
                 index += 1
             else:
-                youngest = self.running.pop()
-                self._store.free(youngest)
-                youngest.computed = 0
-                self.waiting.appendleft(youngest)
+                self._preempt(self.running[-1])
         return len(self.running) < count
 
     def _admit(self, plan: "_Plan") -> None:
         admitted = 0
-        while self.waiting and plan.budget > 0 and len(self.running) < self._max_seqs:
-            sequence = self.waiting[0]
-            whole = not self._traits.chunks_prompts
+        while self.waiting and plan.budget > 0 and not self.waiting[0].suspect:
             # A prompt that can't be cut may overrun the budget, but only as a step's first.
-            if whole and admitted and len(sequence.tokens) > plan.budget:
+            whole = not self._traits.chunks_prompts
+            if whole and admitted and len(self.waiting[0].tokens) > plan.budget:
                 return
-            cached = self._store.admit(sequence)
-            if cached is None:
+            if not self._admit_next(plan):
                 return
-            sequence.computed = cached
-            if sequence.cached_tokens is None:
-                sequence.cached_tokens = min(cached, len(sequence.job.prompt))
-            self.running.append(self.waiting.popleft())
-            plan.add(sequence, whole)
             admitted += 1
+
+    def _admit_next(self, plan: "_Plan") -> bool:
+        sequence = self.waiting[0]
+        if len(self.running) >= self._max_seqs or (cached := self._store.admit(sequence)) is None:
+            return False
+        sequence.computed = cached
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(cached, len(sequence.job.prompt))
+        self.running.append(self.waiting.popleft())
+        plan.add(sequence, whole=not self._traits.chunks_prompts)
+        return True
 
 
 class _Plan:

@@ -7,6 +7,8 @@ from mlserver_llm.contract import Event, FinishReason, Job, Logprob
 
 NO_TOKEN = -1
 """What the sampler gives for a row whose logits are not finite."""
+# A step may fail only for its size, and then fails again each time that the batch has grown back.
+_MOST_RETRIES = 8
 _NOT_FINITE = "The model gave no finite logits. If `dtype` is float16, try bfloat16."
 
 
@@ -23,10 +25,21 @@ class Sequence:
         scores_prompt = job.sampling.prompt_logprobs and not job.generated
         self.unscored = len(job.prompt) - 1 if scores_prompt else 0
         """How many of the prompt's last tokens still need a logprob. Preemption leaves it be."""
+        self.failures = 0
+        self.suspect = False
+        """It was in a step that failed, and runs alone until it gains a token."""
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def most_left(self) -> int:
+        return self.job.sampling.max_tokens - self.generated
+
+    @property
+    def least_left(self) -> int:
+        return min(max(self.job.sampling.min_tokens - self.generated, 0), self.most_left)
 
     @property
     def uncomputed(self) -> int:
@@ -48,8 +61,9 @@ class Sequence:
         if token == NO_TOKEN:
             return Event(self.job.id, error=_NOT_FINITE)
         self.tokens.append(token)
+        self.suspect = False
         reason: FinishReason | None = None
-        if token in self.stop_ids:
+        if token in self.stop_ids and self.generated > self.job.sampling.min_tokens:
             reason = "stop"
         elif self.generated >= self.job.sampling.max_tokens:
             reason = "length"
@@ -62,6 +76,15 @@ class Sequence:
         )
 
 
-def step_failure(sequence: Sequence, error: Exception) -> Event:
+def blame(sequences: list[Sequence], error: Exception) -> list[Event]:
+    """Fails a step's only sequence. Several become suspects, so that the one at fault is found."""
+    for sequence in sequences:
+        sequence.failures += 1
+        sequence.suspect = True
     # The message stays in the log: it could describe another client's request.
-    return Event(sequence.job.id, error=f"A model step failed with {type(error).__name__}.")
+    message = f"A model step failed with {type(error).__name__}."
+    return [
+        Event(sequence.job.id, error=message)
+        for sequence in sequences
+        if len(sequences) == 1 or sequence.failures > _MOST_RETRIES
+    ]

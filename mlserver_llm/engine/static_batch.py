@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlserver_llm.contract import Capabilities, Event, Job
 from mlserver_llm.engine.logprobs import sample_with_logprobs
-from mlserver_llm.engine.sequence import Sequence, step_failure
+from mlserver_llm.engine.sequence import Sequence, blame
 from mlserver_llm.models.base import LoopingModel
 
 logger = logging.getLogger(__name__)
@@ -58,6 +58,8 @@ class StaticBatchEngine:
         batch: list[Sequence] = []
         width = 0
         for sequence in list(self._open.values())[: self.capabilities.max_num_seqs]:
+            if sequence.suspect:
+                return [sequence]
             width = max(width, len(self._input(sequence)))
             if batch and width * (len(batch) + 1) > self._token_budget:
                 break
@@ -93,7 +95,8 @@ class StaticBatchEngine:
             self._model.generate(inputs, self.capabilities.max_model_len - taken, choose)
         except Exception as error:
             logger.exception("A batch failed.")
-            self._publish([step_failure(s, error) for s in batch if s.job.id in self._open])
+            # The fault may be that of a row that has ended meanwhile.
+            self._publish([event for event in blame(batch, error) if event.job in self._open])
 
     def _should_regroup(self, batch: list[Sequence], step: int) -> bool:
         # An encoder-decoder would have to retrace its reply token by token, so it runs on.

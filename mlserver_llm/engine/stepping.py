@@ -9,7 +9,7 @@ from mlserver_llm.contract import Capabilities, Event, Job
 from mlserver_llm.engine.blocks import BlockPool
 from mlserver_llm.engine.logprobs import sample_with_logprobs, score_prompts
 from mlserver_llm.engine.scheduler import Scheduler, Work
-from mlserver_llm.engine.sequence import Sequence, step_failure
+from mlserver_llm.engine.sequence import Sequence, blame
 from mlserver_llm.engine.store import KVStore, Traits
 from mlserver_llm.kernels.batch import Chunk
 from mlserver_llm.models.base import PagedModel
@@ -81,8 +81,8 @@ class SteppingEngine:
                 events += [s.append(token, logprobs.get(s)) for s, token in pairs]
         except Exception as error:
             logger.exception("A model step failed.")
-            self.runner.store.forget_prefixes()
-            events = [step_failure(work.sequence, error) for work in plan]
+            self._scheduler.undo(plan)
+            events = blame([work.sequence for work in plan], error)
         for event in events:
             if event.is_last:
                 self.cancel(event.job)

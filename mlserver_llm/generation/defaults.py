@@ -12,6 +12,7 @@ from mlserver_llm.generation.options import ALIASES, NOT_SUPPORTED, Options, par
 logger = logging.getLogger("mlserver.llm")
 
 _NEUTRAL = Sampling(max_tokens=0)
+_ALSO_NEUTRAL: dict[str, list[Any]] = {"top_k": [-1], "stop_token_ids": [[]], "logit_bias": [{}]}
 _SAMPLING_FIELDS = {f.name for f in dataclasses.fields(Sampling)} & Options.model_fields.keys()
 
 
@@ -47,10 +48,10 @@ class Defaults:
         temperature = _temperature(levels, fallback_temperature)
         return _merge(*levels).model_copy(update={"temperature": temperature})
 
-    def _check(self, options: Options) -> None:
+    def _check(self, options: Options, exempt: str | None = None) -> None:
         for name in self._capabilities.unsupported_options:
-            value, neutral = getattr(options, name, None), getattr(_NEUTRAL, name)
-            if value not in (None, neutral, [], {}):
+            value, neutral = getattr(options, name, None), getattr(_NEUTRAL, name, None)
+            if name != exempt and value not in (None, neutral, *_ALSO_NEUTRAL.get(name, ())):
                 raise InvalidRequest(f"This model's engine does not support `{name}`.")
         size = self._capabilities.vocab_size
         for name in ("logit_bias", "stop_token_ids", "eos_token_id"):
@@ -59,14 +60,15 @@ class Defaults:
 
     def _read_checkpoint(self, checkpoint: Checkpoint, tokenizer_eos: int | None) -> Options:
         stated = checkpoint.read_json("generation_config.json")
-        stated.setdefault("eos_token_id", checkpoint.read_config().get("eos_token_id"))
+        stated.setdefault("eos_token_id", checkpoint.read_json("config.json").get("eos_token_id"))
         # Older files hold transformers' own default of 20.
         stated.pop("max_length", None)
         parts = []
         for key, value in stated.items():
             if key in Options.model_fields or key in ALIASES or key in NOT_SUPPORTED:
                 try:
-                    self._check(part := parse_options({key: value}))
+                    # An engine that can't take other end tokens still stops at these.
+                    self._check(part := parse_options({key: value}), exempt="eos_token_id")
                     parts.append(part)
                 except InvalidRequest:
                     logger.warning("The checkpoint's default %s=%r can't be honoured.", key, value)

@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
+from mlserver_llm.backends import catalog
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import Capabilities, Event, Job, Sampling
 from mlserver_llm.errors import InvalidRequest, LoadError, Overloaded
@@ -177,11 +178,11 @@ async def _load_both_sides(worker: Worker, settings: Settings) -> tuple[Capabili
 
 def _load_text(settings: Settings) -> _Text:
     config = settings.engine
-    checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
-    checkpoint.read_config()  # so that a wrong folder is not blamed on its tokenizer
-    source = (
-        Checkpoint(settings.tokenizer, **config.hub_kwargs) if settings.tokenizer else checkpoint
-    )
+    checkpoint = source = catalog.describing_checkpoint(config)
+    if checkpoint.name == config.model:
+        checkpoint.read_config()  # so that a wrong folder is not blamed on its tokenizer
+    if config.tokenizer and config.backend != "remote":
+        source = Checkpoint(config.tokenizer, **config.hub_kwargs)
     tokenizer = Tokenizer.load(source, config.trust_remote_code, settings.template)
     has_template = settings.template or tokenizer.pretrained.chat_template
     if settings.chats and not has_template and llama2.is_llama2_chat(checkpoint):

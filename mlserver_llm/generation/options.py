@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from mlserver_llm.errors import InvalidRequest
-from mlserver_llm.validation import Number, Whole, describe, shorten, suggest
+from mlserver_llm.errors import InvalidRequest, shorten, suggest
+from mlserver_llm.validation import Number, Whole, describe
 
 ALIASES = {
     "max_new_tokens": "max_tokens",

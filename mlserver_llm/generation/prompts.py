@@ -5,11 +5,10 @@ from typing import Any
 
 import jinja2
 
-from mlserver_llm.errors import InvalidRequest, LoadError, summarise
+from mlserver_llm.errors import InvalidRequest, LoadError, shorten, summarise
 from mlserver_llm.generation.request import Message, Request
 from mlserver_llm.generation.tokenizer import Tokenizer
 from mlserver_llm.settings import Settings
-from mlserver_llm.validation import shorten
 
 # A checkpoint's template may silently skip a message in any other role.
 _ROLES = ("system", "user", "assistant", "tool", "ipython")

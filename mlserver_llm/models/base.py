@@ -34,3 +34,16 @@ class LoopingModel(Protocol):
 
     def generate(self, prompts: Sequence[Sequence[int]], steps: int, choose: ChooseTokens) -> None:
         """Returns after `steps`, or once every row is finished."""
+
+
+class SlotModel(Protocol):
+    """Keeps one sequence's keys and values in each of a fixed number of slots."""
+
+    def prefill(self, slot: int, tokens: Sequence[int]) -> Tensor:
+        """Fills the slot from its start. The last token's logits, `[1, vocabulary]`."""
+
+    def decode(self, slots: Sequence[int], tokens: Sequence[int], at: Sequence[int]) -> Tensor:
+        """A token for each slot, in rising order. What a slot left out holds is spoilt."""
+
+    def verify(self, tokens: Sequence[int], at: int) -> Tensor:
+        """Continues slot 0 by as many tokens as it was compiled for, with logits for each."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import transformers
 
-from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.checkpoint import CONTEXT_KEYS, Checkpoint
 from mlserver_llm.errors import LoadError, summarise
 from mlserver_llm.weights import libraries
 from mlserver_llm.weights.plan import Plan, stored_quantization
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from mlserver_llm.models.quantized.swap import LayerSwap
 
 _SCALES = re.compile(r"\.(weight_scale\w*|scales|SCB)$")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
 def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -43,10 +42,11 @@ def load_model(
     trust_remote_code: bool,
     plan: Plan,
     swap: "LayerSwap | None" = None,
+    ranks: int = 1,
 ) -> Any:
-    """A plan that is ours needs a `swap`."""
-    kwargs = {"device_map": {"": device}, "trust_remote_code": trust_remote_code}
-    kwargs |= plan.load_kwargs
+    """A plan that is ours needs a `swap`. Several `ranks` must have met, and each call this."""
+    kwargs = _split_among(ranks) if ranks > 1 else {"device_map": {"": device}}
+    kwargs |= {"trust_remote_code": trust_remote_code, **plan.load_kwargs}
     try:
         if swap:
             kwargs = _without_stored_quantization(checkpoint, kwargs)
@@ -103,15 +103,36 @@ def text_config(config: Any) -> Any:
 def context_length(config: Any) -> int | None:
     """`None` when the config names no limit, as with relative positions."""
     sources = (text_config(config), getattr(config, "decoder", None))
-    lengths = (getattr(source, key, None) for source in sources for key in _CONTEXT_KEYS)
+    lengths = (getattr(source, key, None) for source in sources for key in CONTEXT_KEYS)
     return next((length for length in lengths if isinstance(length, int) and length > 0), None)
+
+
+def rope_parameters(config: Any) -> dict[str, Any]:
+    """As transformers 5 keeps them, also under transformers 4."""
+    if stated := getattr(config, "rope_parameters", None):
+        return dict(stated)
+    scaling = getattr(config, "rope_scaling", None) or {}
+    return {
+        "rope_type": scaling.get("type", "default"),
+        "rope_theta": getattr(config, "rope_theta", None),
+        "partial_rotary_factor": getattr(config, "partial_rotary_factor", 1.0),
+        **scaling,
+    }
 
 
 def rope_depends_on_length(config: Any) -> bool:
     """Such a model's rotations change with the longest sequence in the batch."""
-    rope = getattr(text_config(config), "rope_parameters", None) or {}
+    rope = rope_parameters(text_config(config))
     by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
     return any(p.get("rope_type") in ("dynamic", "longrope") for p in (rope, *by_layer_type))
+
+
+def _split_among(ranks: int) -> dict[str, Any]:
+    from transformers.distributed import DistributedConfig
+
+    if hasattr(DistributedConfig, "tp_size"):
+        return {"distributed_config": DistributedConfig(tp_size=ranks)}
+    return {"tp_plan": "auto"}
 
 
 def _without_stored_quantization(checkpoint: Checkpoint, kwargs: dict[str, Any]) -> dict[str, Any]:

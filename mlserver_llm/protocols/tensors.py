@@ -5,8 +5,7 @@ from typing import Any
 
 from mlserver.types import InferenceRequest, RequestInput
 
-from mlserver_llm.errors import InvalidRequest
-from mlserver_llm.validation import shorten
+from mlserver_llm.errors import InvalidRequest, shorten
 
 
 def read_strings(request: InferenceRequest) -> dict[str, list[str]]:

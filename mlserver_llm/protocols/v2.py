@@ -9,14 +9,13 @@ from mlserver.errors import MLServerError
 from mlserver.types import InferenceRequest, InferenceResponse, Parameters, ResponseOutput
 from pydantic_core import from_json
 
-from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.errors import InvalidRequest, shorten
 from mlserver_llm.generation.generator import Generator, Prepared
 from mlserver_llm.generation.options import ALIASES, Options, parse_options
 from mlserver_llm.generation.request import Finish, Message, Request
 from mlserver_llm.protocols.failures import explain
 from mlserver_llm.protocols.rows import interleave
 from mlserver_llm.protocols.tensors import read_strings
-from mlserver_llm.validation import shorten
 
 # Not 400, which Seldon Core 2 answers by reloading the model.
 _INVALID = 422

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mlserver_llm.checkpoint import Checkpoint
-from mlserver_llm.errors import LoadError
+from mlserver_llm.errors import LoadError, either
 from mlserver_llm.weights import libraries
 from mlserver_llm.weights.formats import Format, OtherVariant, find_format
 
@@ -63,10 +63,10 @@ def make_plan(
     if setting in _STORED and not (setting == "bitsandbytes" and asked):
         raise LoadError(
             f"`quantization` is {setting!r}, but model {checkpoint.name!r} is not stored that "
-            f"way; name such a checkpoint, or quantize this one with {_choices(_AT_LOAD)}."
+            f"way; name such a checkpoint, or quantize this one with {either(_AT_LOAD)}."
         )
     if setting not in (None, *_AT_LOAD, *_STORED):
-        raise LoadError(f"`quantization` is {setting!r}; set it to {_choices(_AT_LOAD + _STORED)}.")
+        raise LoadError(f"`quantization` is {setting!r}; set it to {either(_AT_LOAD + _STORED)}.")
     if asked:
         kind = libraries.bitsandbytes_kind(asked)
         if setting is not None and not (kind and setting in (kind, "bitsandbytes")):
@@ -120,7 +120,3 @@ def _agrees(asked: dict[str, Any], method: str, settings: dict[str, Any]) -> boo
         same_width = bool(asked.get("load_in_8bit")) == bool(settings.get("load_in_8bit"))
         return method == "bitsandbytes" and same_width
     return bool(asked["quant_method"] == method)
-
-
-def _choices(names: tuple[str, ...]) -> str:
-    return f"{', '.join(map(repr, names[:-1]))} or {names[-1]!r}"

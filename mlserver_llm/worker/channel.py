@@ -1,13 +1,16 @@
 """The messages between server and worker: one JSON array to a line, `[kind, body]`.
 
 To the worker: `load` once, then `submit` and `cancel`.
-From it: `ready` or `failed` once, `events` for each step, and `log` at any time.
+From it: `ready` once, then `events` for each step, and `trouble` when that changes. At any time,
+`log`, and `failed`, which is its last.
 """
 
 import json
+import socket
+import threading
 from typing import Any
 
-from mlserver_llm.contract import Event, Job, Logprob, Sampling
+from mlserver_llm.contract import EngineConfig, Event, Job, Logprob, Sampling, Speculation
 
 
 def encode(kind: str, body: Any) -> bytes:
@@ -22,6 +25,43 @@ class Decoder:
     def feed(self, data: bytes) -> list[tuple[str, Any]]:
         *lines, self._partial = (self._partial + data).split(b"\n")
         return [(kind, body) for kind, body in map(json.loads, lines)]
+
+
+class Link:
+    """One end of a channel, for a process with no event loop to spare."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection = connection
+        self._decoder = Decoder()
+        self._sending = threading.Lock()
+
+    def send(self, kind: str, body: Any) -> None:
+        with self._sending:
+            self.connection.sendall(encode(kind, body))
+
+    def receive(self, wait: bool) -> list[tuple[str, Any]]:
+        """All the messages that have arrived; with `wait`, at least one."""
+        messages: list[tuple[str, Any]] = []
+        while True:
+            try:
+                flags = 0 if wait and not messages else socket.MSG_DONTWAIT
+                data = self.connection.recv(1 << 16, flags)
+            except BlockingIOError:
+                return messages
+            except ConnectionError:
+                data = b""
+            if data:
+                messages += self._decoder.feed(data)
+            elif messages:
+                return messages  # the next call finds the end again
+            else:
+                raise ConnectionError("the other end closed the channel")
+
+
+def to_config(fields: dict[str, Any]) -> EngineConfig:
+    if fields["speculative"]:
+        fields["speculative"] = Speculation(**fields["speculative"])
+    return EngineConfig(**fields)
 
 
 def to_job(fields: dict[str, Any]) -> Job:

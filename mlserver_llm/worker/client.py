@@ -5,21 +5,19 @@ import contextlib
 import logging
 import os
 import signal
-import socket
 import subprocess
-import sys
 import time
 from collections.abc import AsyncGenerator
-from pathlib import Path
 from typing import Any
 
+from mlserver_llm import errors
 from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job
 from mlserver_llm.errors import EngineError, LoadError, RequestError, TimedOut
-from mlserver_llm.worker import channel
+from mlserver_llm.worker import channel, launch
 
 logger = logging.getLogger("mlserver.llm")
 
-_EXIT_GRACE_SECONDS = 5
+_EXIT_GRACE_SECONDS = 10
 
 
 class _Mailbox:
@@ -45,6 +43,7 @@ class Worker(asyncio.Protocol):
         self._reaping: asyncio.Task[None] | None = None
         self._end_reason: str | None = None
         self._awaited_since: float | None = None
+        self._trouble: str | None = None
 
     @property
     def open_jobs(self) -> int:
@@ -52,26 +51,16 @@ class Worker(asyncio.Protocol):
 
     @property
     def healthy(self) -> bool:
-        """False once it has ended, and while it has been silent too long for any job to finish."""
+        """False once it has ended, while it reports trouble, and while it is silent too long."""
         silence = time.monotonic() - self._awaited_since if self._awaited_since else 0
-        return self._end_reason is None and silence < self._request_timeout_s
+        return not (self._end_reason or self._trouble) and silence < self._request_timeout_s
 
     def check_running(self) -> None:
         if self._end_reason:
             raise EngineError(self._end_reason)
 
     async def start(self) -> Capabilities:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            entry = Path(__file__).with_name("__main__.py")
-            self._process = subprocess.Popen(
-                # The model is named only for `ps`.
-                [sys.executable, str(entry), str(theirs.fileno()), self._config.model],
-                stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
-                # Out of reach of the terminal's Ctrl-C, and in a group that can be ended whole.
-                start_new_session=True,
-            )
+        self._process, ours = launch.start_worker(self._config)
         self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
         self._transport.write(channel.encode("load", self._config))
         return await self._loaded
@@ -108,19 +97,24 @@ class Worker(asyncio.Protocol):
                 self._deliver([channel.to_event(fields) for fields in body])
             elif kind == "log":
                 logger.log(body[0], "%s", body[1])
+            elif kind == "trouble":
+                self._trouble = body
             elif kind == "failed":
-                self._end(body)
+                self._fail(body)
             elif not self._loaded.done():
                 self._loaded.set_result(Capabilities(**body))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self._end_reason is None:
-            reason = (
-                "The engine's process died, perhaps killed for lack of memory; check the "
-                "server's log and memory limit, then load the model again."
-            )
-            logger.error(reason)
-            self._end(reason)
+        self._fail(
+            "The engine's process died, perhaps killed for lack of memory; check the "
+            "server's log and memory limit, then load the model again."
+        )
+
+    def _fail(self, reason: str) -> None:
+        # A failed load is logged by whoever waits for it.
+        if self._end_reason is None and self._loaded.done():
+            logger.error("%s", reason)
+        self._end(reason)
 
     def _send(self, kind: str, body: Any) -> None:
         if self._transport and not self._transport.is_closing():
@@ -130,7 +124,7 @@ class Worker(asyncio.Protocol):
     def _deliver(self, events: list[Event]) -> None:
         for event in events:
             if event.error is not None:
-                self._settle(event.job, EngineError(event.error))
+                self._settle(event.job, getattr(errors, event.error_kind)(event.error))
             elif mailbox := self._mailboxes.get(event.job):
                 mailbox.events.append(event)
                 mailbox.changed.set()
@@ -166,11 +160,11 @@ class Worker(asyncio.Protocol):
 
 
 def _reap(process: "subprocess.Popen[bytes]", grace: float) -> None:
-    try:
+    with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(grace)
-    except subprocess.TimeoutExpired:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    # Also after a worker that has gone: its ranks and its engine's processes may not have.
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
     if process.stdin:
         process.stdin.close()

@@ -20,8 +20,14 @@ def wait_until(condition, seconds=120):
         time.sleep(0.05)
 
 
-def write_settings(folder, model_settings, implementation="mlserver_llm.LLMRuntime", **config):
-    extra = {"backend": "transformers", "config": {"model_settings": model_settings, **config}}
+def write_settings(
+    folder,
+    model_settings,
+    implementation="mlserver_llm.LLMRuntime",
+    backend="transformers",
+    **config,
+):
+    extra = {"backend": backend, "config": {"model_settings": model_settings, **config}}
     settings = {"implementation": implementation, "parameters": {"extra": extra}}
     folder.mkdir(exist_ok=True)
     (folder / "model-settings.json").write_text(json.dumps({"name": folder.name, **settings}))

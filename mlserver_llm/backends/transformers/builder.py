@@ -2,15 +2,19 @@
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import transformers
 
 from mlserver_llm import host
+from mlserver_llm.backends.common import limits, process_group
+from mlserver_llm.backends.common.vendor import describe
 from mlserver_llm.backends.transformers import placement, sizing
 from mlserver_llm.checkpoint import Checkpoint
-from mlserver_llm.contract import Capabilities, Engine, EngineConfig
+from mlserver_llm.contract import Capabilities, Engine, EngineConfig, Ranks
+from mlserver_llm.engine.mirror import mirror
 from mlserver_llm.engine.static_batch import StaticBatchEngine
 from mlserver_llm.engine.stepping import PagedRunner, SteppingEngine
 from mlserver_llm.errors import LoadError
@@ -34,30 +38,19 @@ _STEP_LIMITS = {"cpu": (64, 256), "cuda": (256, 2048)}
 _STATIC_BATCH_LIMITS = (16, 8192)
 
 
-def build(config: EngineConfig) -> Engine:
-    transformers.logging.disable_progress_bar()
-    builder = _Builder(config)
+def build(config: EngineConfig, ranks: Ranks | None = None) -> Engine:
+    builder = Builder(config, ranks)
     runners = {"tuned": builder.tuned, "hooked": builder.hooked, "generate": builder.generate}
-    reasons = [] if config.runner == "auto" else ["chosen by `runner`"]
-    for name in runners if config.runner == "auto" else [config.runner]:
-        try:
-            engine = runners[name]()
-        except Unsupported as reason:
-            reasons.append(f"not {name}, since {reason}")
-            continue
-        facts = " ".join(f"{key}={value}" for key, value in builder.facts.items())
-        logger.info("runner=%s %s (%s)", name, facts, "; ".join(reasons) or "the Llama family")
-        return engine
-    raise LoadError(
-        f"Model {config.model!r} needs another runner ({reasons[-1]}); set `runner` to 'auto'."
-    )
+    return builder.first_of(runners)
 
 
-class _Builder:
-    def __init__(self, config: EngineConfig) -> None:
-        self._config = config
-        self._device = placement.choose_device(config.device)
-        self._threads = config.threads or host.usable_cpus()
+class Builder:
+    def __init__(self, config: EngineConfig, ranks: Ranks | None) -> None:
+        transformers.logging.disable_progress_bar()
+        self._config, self._ranks = config, ranks
+        self._device = placement.choose_device(config.device, ranks)
+        size = config.tensor_parallel_size
+        self._threads = max(1, (config.threads or host.usable_cpus()) // size)
         torch.set_num_threads(self._threads)
         self._checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
         self._model_config = pretrained.load_config(self._checkpoint, config.trust_remote_code)
@@ -66,6 +59,7 @@ class _Builder:
             self._checkpoint, config.quantization, config.load_kwargs, self._dtype
         )
         pretrained.check_format_is_known(self._checkpoint, plan)
+        self._check_plan()
         # Checked before the weights are fetched, unless `load_kwargs` may yet change the config.
         if not plan.load_kwargs:
             self._context()
@@ -87,9 +81,31 @@ class _Builder:
             self.facts["quantization"] = plan.name
         if config.kv_cache_dtype != "auto":
             self.facts["kv_cache_dtype"] = config.kv_cache_dtype
+        if ranks and size > 1:
+            self.facts["tensor_parallel_size"] = size
+            process_group.join(ranks, "nccl" if self._device.type == "cuda" else "gloo")
+
+    def first_of(self, runners: dict[str, Callable[[], Engine]], *passed_over: str) -> Engine:
+        chosen = self._config.runner
+        reasons = [*passed_over] if chosen == "auto" else ["chosen by `runner`"]
+        for name in runners if chosen == "auto" else [chosen]:
+            try:
+                engine = runners[name]()
+            except Unsupported as reason:
+                reasons.append(f"not {name}, since {reason}")
+                continue
+            why = "; ".join(reasons) or "the Llama family"
+            logger.info("%s (%s)", describe({"runner": name, **self.facts}), why)
+            return engine
+        raise LoadError(
+            f"Model {self._config.model!r} needs another runner ({reasons[-1]}); set `runner` "
+            "to 'auto'."
+        )
 
     def tuned(self) -> Engine:
         plan, kv_cache_dtype = self._plan, self._config.kv_cache_dtype
+        if self._config.tensor_parallel_size > 1:
+            raise Unsupported("`tensor_parallel_size` splits the model")
         if plan.name and not plan.is_ours:
             raise Unsupported(f"it is quantized as {plan.description}")
         if plan.load_kwargs:
@@ -121,11 +137,15 @@ class _Builder:
         model = GenerateModel(self._pretrained)
         seqs, budget = self._limits(*_STATIC_BATCH_LIMITS)
         context = self._context()
-        context = sizing.fit_context(self._config, context, self._config.kv_tokens or context)
+        context = limits.fit_context(self._config, context, self._config.kv_tokens or context)
         capabilities = self._capabilities(
             context, seqs if model.can_batch() else 1, model.continues_prompt
         )
-        return StaticBatchEngine(model, capabilities, budget)
+        return StaticBatchEngine(mirror(model, self._ranks), capabilities, budget)
+
+    def _check_plan(self) -> None:
+        if self._config.tensor_parallel_size > 1:
+            placement.check_split(self._config, self._model_config, self._device, self._plan.name)
 
     @functools.cached_property
     def _kernels(self) -> library.Kernels | None:
@@ -135,12 +155,24 @@ class _Builder:
 
     @functools.cached_property
     def _pretrained(self) -> Any:
+        model = self._load()
+        self._model_config = model.config
+        return model
+
+    def _load(self) -> Any:
         swap = None
         if self._plan.is_ours:
+            if transformers.__version__.startswith("4."):
+                raise LoadError(
+                    f"{self._plan.description} quantization needs transformers 5 for a model that "
+                    "the tuned runner doesn't take; upgrade, or name such an interpreter in "
+                    "`python`."
+                )
             from mlserver_llm.models.quantized.swap import LayerSwap
 
             swap = LayerSwap(self._source, self._kernels)
-        model = pretrained.load_model(
+            self.facts["isa"] = self._kernels.isa if self._kernels else "none"
+        return pretrained.load_model(
             self._checkpoint,
             self._model_config,
             self._dtype,
@@ -148,26 +180,28 @@ class _Builder:
             self._config.trust_remote_code,
             self._plan,
             swap,
+            self._config.tensor_parallel_size,
         )
-        if swap:
-            self.facts["isa"] = self._kernels.isa if self._kernels else "none"
-        self._model_config = model.config
-        return model
 
     def _stepping(self, model: PagedModel) -> Engine:
         config, context = self._config, self._context()
-        room = sizing.measure_room(self._device, config.gpu_memory_utilization)
+        size = config.tensor_parallel_size
+        room = sizing.measure_room(self._device, config.gpu_memory_utilization, size)
         seqs, budget = self._limits(*_STEP_LIMITS[self._device.type])
         blocks = sizing.cache_blocks(config, context, model.kv_bytes_per_token, room)
+        if size > 1:
+            blocks = process_group.least(blocks, self._device)
         self.facts["kv_tokens"] = capacity = config.kv_tokens or blocks * BLOCK_SIZE
         capabilities = self._capabilities(
-            sizing.fit_context(config, context, capacity), min(seqs, budget)
+            limits.fit_context(config, context, capacity), min(seqs, budget)
         )
-        runner = PagedRunner(model, blocks, config.enable_prefix_caching)
+        runner = PagedRunner(
+            mirror(model, self._ranks), blocks, config.enable_prefix_caching is not False
+        )
         return SteppingEngine(runner, capabilities, budget)
 
     def _context(self) -> int:
-        return sizing.context_limit(self._config, pretrained.context_length(self._model_config))
+        return limits.context_limit(self._config, pretrained.context_length(self._model_config))
 
     def _limits(self, seqs: int, budget: int) -> tuple[int, int]:
         seqs = self._config.max_num_seqs or seqs

@@ -4,12 +4,14 @@ from typing import Any
 
 import torch
 
+from mlserver_llm.contract import EngineConfig, Ranks
 from mlserver_llm.errors import LoadError
+from mlserver_llm.models.pretrained import text_config
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def choose_device(setting: str) -> torch.device:
+def choose_device(setting: str, ranks: Ranks | None = None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if setting == "cpu" or (setting == "auto" and not gpus):
         return torch.device("cpu")
@@ -19,6 +21,10 @@ def choose_device(setting: str) -> torch.device:
             "'cpu' or 'auto', or run with a GPU and a CUDA build of torch."
         )
     index = int(setting.partition(":")[2] or 0)
+    if ranks and ranks.size > 1:
+        if ranks.size > gpus:
+            raise LoadError(f"`tensor_parallel_size` is {ranks.size}, but there are {gpus} GPUs.")
+        index = ranks.rank  # the GPUs before the first of them are hidden
     if index >= gpus:
         raise LoadError(f"`device` is {setting!r}, but the last GPU here is 'cuda:{gpus - 1}'.")
     torch.cuda.set_device(index)
@@ -34,3 +40,24 @@ def choose_dtype(setting: str, config: Any, device: torch.device) -> torch.dtype
         # Before Ampere, bfloat16 is only emulated.
         return dtype if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return dtype
+
+
+def check_split(
+    config: EngineConfig, model_config: Any, device: torch.device, quantization: str | None
+) -> None:
+    """Refuses what transformers' tensor-parallel plan would split wrongly, or not at all."""
+    text, size = text_config(model_config), config.tensor_parallel_size
+    heads = getattr(text, "num_key_value_heads", None) or getattr(text, "num_attention_heads", size)
+    if quantization:
+        problem = f"it is quantized as {quantization!r}"
+    elif not text.base_model_tp_plan:
+        problem = f"transformers has no plan for splitting {text.model_type} models"
+    elif heads % size:
+        problem = f"its {heads} key-value heads can't be shared equally"
+    elif device.type == "cpu" and torch.version.cuda:
+        problem = "a CUDA build of torch splits only across GPUs"
+    else:
+        return
+    raise LoadError(
+        f"`tensor_parallel_size` is {size}, but model {config.model!r} can't be split: {problem}."
+    )

@@ -7,6 +7,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mlserver_llm.models.base import Unsupported
+from mlserver_llm.models.pretrained import rope_parameters
 
 _FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "phi3")
 _SCALED_ROPES = ("linear", "llama3", "yarn")
@@ -94,7 +95,7 @@ def _layer(config: Any, index: int) -> LayerConfig:
 
 
 def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
-    rope = config.rope_parameters
+    rope = rope_parameters(config)
     kind, share = rope.get("rope_type"), rope.get("partial_rotary_factor", 1.0)
     if share != 1 and config.model_type != "phi3":
         raise Unsupported("it sets partial_rotary_factor")
@@ -103,5 +104,5 @@ def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2).float() / size), 1.0
     if kind not in _SCALED_ROPES:
         raise Unsupported(f"its rope is of type {kind}")
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, torch.device("cpu"))
     return frequencies, float(scale)

@@ -4,11 +4,10 @@ from typing import Any
 
 from pydantic import BaseModel, Field, field_validator, model_validator
 
-from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.errors import InvalidRequest, shorten
 from mlserver_llm.generation.options import parse_options
 from mlserver_llm.generation.request import Alternative, Delta, Request, Token
 from mlserver_llm.protocols.openai.exchange import DEFAULT_TEMPERATURE, Call, TopCount
-from mlserver_llm.validation import shorten
 
 
 class _Message(BaseModel):

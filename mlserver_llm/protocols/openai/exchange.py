@@ -13,13 +13,13 @@ from pydantic_core import to_json
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.errors import InvalidRequest, shorten
 from mlserver_llm.generation.generator import Generator, Prepared
 from mlserver_llm.generation.request import Delta, Finish, Request
 from mlserver_llm.protocols import registry
 from mlserver_llm.protocols.failures import explain
 from mlserver_llm.protocols.rows import collect_rows, stream_rows
-from mlserver_llm.validation import Whole, describe, shorten
+from mlserver_llm.validation import Whole, describe
 
 DEFAULT_TEMPERATURE = 1.0
 TopCount = Annotated[Whole, Field(ge=0, le=20)]

@@ -1,0 +1,119 @@
+"""What is known of each backend without importing it: the settings it takes, how to get it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.contract import EngineConfig
+from mlserver_llm.errors import LoadError, either
+
+
+@dataclass(frozen=True)
+class Backend:
+    install: str
+    takes: Sequence[str]
+    """Settings that it honours at any value, besides those that no backend lists."""
+    only: Mapping[str, Sequence[object]]
+    """Settings that it honours at these values. `device` and `speculative` go by their kind."""
+    uses_ranks: bool = False
+    """Whether we start its processes for tensor parallelism."""
+
+
+_LOCAL = ("threads", "tensor_parallel_size")
+_PAGED = ("max_tokens", "max_num_batched_tokens", "enable_prefix_caching", "gpu_memory_utilization")
+_NO_PREFIX_CACHE = {"enable_prefix_caching": (False,)}
+_ELSEWHERE = "and set `python` to that environment's interpreter."
+
+BACKENDS = {
+    "transformers": Backend(
+        "Install torch, transformers, accelerate and psutil there.",
+        (*_LOCAL, *_PAGED, "device", "dtype", "quantization", "runner"),
+        {"kv_cache_dtype": ("int8", "k8v4", "int4")},
+        uses_ranks=True,
+    ),
+    "vllm": Backend(
+        "Install this package with its `vllm` extra, or run `pip install vllm` in an environment "
+        f"of its own {_ELSEWHERE}",
+        (
+            *(*_LOCAL, *_PAGED, "device", "dtype", "quantization", "kv_cache_dtype"),
+            *("pipeline_parallel_size", "speculative"),
+        ),
+        {},
+    ),
+    "deepspeed": Backend(
+        "Install this package with its `deepspeed` extra, or run `pip install deepspeed "
+        f"transformers accelerate` in an environment of its own {_ELSEWHERE}",
+        (*_LOCAL, *_PAGED, "device", "dtype", "quantization_mode"),
+        {"runner": ("hooked", "generate")},
+        uses_ranks=True,
+    ),
+    "tensorrt_llm": Backend(
+        f"Take TensorRT-LLM from NVIDIA's container or package index, {_ELSEWHERE}",
+        (*_LOCAL, *_PAGED, "dtype", "pipeline_parallel_size"),
+        {
+            "device": ("cuda",),
+            "quantization": ("int8", "int4", "fp8", "awq", "gptq"),
+            "kv_cache_dtype": ("int8", "fp8"),
+        },
+    ),
+    "neuron": Backend(
+        "Take neuronx-distributed-inference or transformers-neuronx from AWS's Neuron images or "
+        f"package index, {_ELSEWHERE}",
+        (*_LOCAL, "dtype"),
+        {"quantization": ("int8",), "speculative": ("draft",), **_NO_PREFIX_CACHE},
+    ),
+    "rbln": Backend(
+        f"Install optimum-rbln, with rebel-compiler from Rebellions' portal, {_ELSEWHERE}",
+        (*_LOCAL, "dtype"),
+        _NO_PREFIX_CACHE,
+    ),
+    "deepgpu": Backend(
+        f"Take the deepgpu-llm package from Alibaba Cloud, {_ELSEWHERE}",
+        (*_LOCAL, "max_num_batched_tokens", "gpu_memory_utilization"),
+        {
+            "device": ("cuda",),
+            "quantization": ("int8", "int4", "fp8"),
+            "kv_cache_dtype": ("int8", "k8v4", "int4"),
+            **_NO_PREFIX_CACHE,
+        },
+    ),
+    "remote": Backend("Install aiohttp and huggingface_hub there.", ("url",), {}),
+}
+_SCREENED = {name for one in BACKENDS.values() for name in (*one.takes, *one.only)}
+
+
+def screen(name: str, asked: Mapping[str, Any]) -> None:
+    """Refuses what the backend can't honour, among the settings that are not at their defaults."""
+    backend = BACKENDS[name]
+    for key, value in asked.items():
+        if key not in _SCREENED or key in backend.takes:
+            continue
+        if key not in backend.only:
+            raise LoadError(f"The {name} backend does not support `{key}`; remove it.")
+        kind = value["method"] if key == "speculative" else value
+        if (kind.partition(":")[0] if key == "device" else kind) not in backend.only[key]:
+            raise LoadError(
+                f"The {name} backend does not support `{key}` set to {kind!r}; remove it, or "
+                f"set it to {either(backend.only[key])}."
+            )
+    if name == "remote" and "url" not in asked:
+        raise LoadError("The remote backend needs `url`, such as 'http://127.0.0.1:8000'.")
+
+
+def converted_gpus(model: str) -> int | None:
+    """How many GPUs DeepGPU-LLM's converter wrote this folder for, if it did."""
+    match = re.fullmatch(r"([0-9]+)-gpu", Path(model).name)
+    return int(match[1]) if match and Path(model).is_absolute() else None
+
+
+def describing_checkpoint(config: EngineConfig) -> Checkpoint:
+    """Where the model's config, request defaults and own tokenizer are."""
+    name = config.model
+    if config.backend == "remote":
+        name = config.tokenizer or name
+    elif config.backend == "deepgpu" and converted_gpus(name):
+        name = str(Path(name).parent)
+    return Checkpoint(name, config.revision, **config.hub_kwargs)

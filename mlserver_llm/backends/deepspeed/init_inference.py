@@ -1,0 +1,56 @@
+"""A transformers model that `deepspeed.init_inference` has split, under our own runners."""
+
+import dataclasses
+from typing import Any
+
+import deepspeed
+import torch
+
+from mlserver_llm.backends.common.vendor import keywords
+from mlserver_llm.backends.transformers.builder import Builder
+from mlserver_llm.contract import Engine, EngineConfig, Ranks
+from mlserver_llm.errors import LoadError, summarise
+from mlserver_llm.models import pretrained
+from mlserver_llm.models.base import Unsupported
+
+
+class InitInference(Builder):
+    def __init__(self, config: EngineConfig, ranks: Ranks) -> None:
+        self._keywords = config.load_kwargs
+        super().__init__(dataclasses.replace(config, load_kwargs={}), ranks)
+        self.facts = {"backend": "deepspeed", "engine": "init_inference", **self.facts}
+
+    def hooked(self) -> Engine:
+        if self._keywords.get("replace_with_kernel_inject") or self._keywords.get("kernel_inject"):
+            raise Unsupported("DeepSpeed's kernels replace its attention")
+        return super().hooked()
+
+    def _check_plan(self) -> None:
+        if self._plan.name:
+            raise LoadError(
+                f"Model {self._config.model!r} is quantized as {self._plan.description}, which "
+                "DeepSpeed can't read; use the transformers or vllm backend."
+            )
+
+    def _load(self) -> Any:
+        config = self._config
+        # On the host, since the whole of it may not fit one GPU.
+        model = pretrained.load_model(
+            self._checkpoint,
+            self._model_config,
+            self._dtype,
+            torch.device("cpu"),
+            config.trust_remote_code,
+            self._plan,
+        )
+        if self._device.type == "cpu" and config.tensor_parallel_size > 1:
+            # It would be compiled now, and leave files in /dev/shm. gloo does its work.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        asked = {"dtype": self._dtype, "tensor_parallel": {"tp_size": config.tensor_parallel_size}}
+        arguments = keywords({"max_out_tokens": self._context()}, asked, self._keywords)
+        try:
+            return deepspeed.init_inference(model, **arguments).module
+        except Exception as error:
+            raise LoadError(
+                f"DeepSpeed could not take model {config.model!r} ({summarise(error)})"
+            ) from error

@@ -1,0 +1,20 @@
+"""What a model is compiled for."""
+
+from dataclasses import dataclass
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.contract import EngineConfig
+
+
+@dataclass(frozen=True)
+class Shape:
+    slots: int
+    positions: int
+    verified: int = 0
+    """How many tokens one call scores, for a model that checks a draft's guesses."""
+
+
+def choose_dtype(config: EngineConfig, checkpoint: Checkpoint) -> str:
+    stated = checkpoint.read_config()
+    stored = stated.get("dtype") or stated.get("torch_dtype") or "float32"
+    return str(stored if config.dtype == "auto" else config.dtype)

@@ -1,0 +1,86 @@
+"""What each kind of server takes beyond OpenAI's fields, and what it can't do.
+
+Every value is sent, since each server has defaults of its own.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlserver_llm.engine.relay import Relay
+
+_PENALTY_WINDOW = 64  # llama-server's own
+
+
+@dataclass(frozen=True)
+class Dialect:
+    options: Callable[[Relay], dict[str, Any]]
+    unsupported: Sequence[str]
+
+
+def _common_extras(relay: Relay) -> dict[str, Any]:
+    asked = relay.job.sampling
+    return {
+        "top_k": asked.top_k,
+        "min_p": asked.min_p,
+        "repetition_penalty": asked.repetition_penalty,
+        "min_tokens": relay.least_left,
+        "ignore_eos": asked.ignore_eos,
+        "stop_token_ids": sorted(relay.stop_ids),
+    }
+
+
+def _vllm(relay: Relay) -> dict[str, Any]:
+    return _common_extras(relay) | {
+        # `stop_token_ids` has the end tokens, which a request may have replaced.
+        "ignore_eos": True,
+        "return_token_ids": True,
+        "logprobs": relay.job.sampling.logprobs,
+        "return_tokens_as_token_ids": True,
+    }
+
+
+def _sglang(relay: Relay) -> dict[str, Any]:
+    return _common_extras(relay) | {
+        "top_k": relay.job.sampling.top_k or -1,
+        "return_token_ids": True,
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    }
+
+
+def _tensorrt_llm(relay: Relay) -> dict[str, Any]:
+    return _common_extras(relay) | {
+        **({"top_k": 1, "temperature": 1.0} if relay.job.sampling.is_greedy else {}),
+        "seed": relay.positive_seed,  # without one, every reply has the same
+        "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+    }
+
+
+def _llamacpp(relay: Relay) -> dict[str, Any]:
+    asked = relay.job.sampling
+    penalised = asked.repetition_penalty != 1 or asked.presence_penalty or asked.frequency_penalty
+    return {
+        "top_k": asked.top_k,
+        "min_p": asked.min_p,
+        "repeat_penalty": asked.repetition_penalty,
+        "repeat_last_n": len(relay.tokens) + relay.most_left if penalised else _PENALTY_WINDOW,
+        "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+        "seed": relay.seed % (2**32 - 1),  # the highest value means none
+        "ignore_eos": asked.ignore_eos,
+        # Its only count in mid-stream: a token that ends inside a character has no chunk.
+        "timings_per_token": True,
+    }
+
+
+_BY_TEXT = ("logprobs", "prompt_logprobs", "eos_token_id")
+_BEYOND_OPENAI = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
+_BY_ID = ("min_tokens", "stop_token_ids")
+
+DIALECTS = {
+    "vllm": Dialect(_vllm, ("prompt_logprobs",)),
+    "sglang": Dialect(_sglang, (*_BY_TEXT, "seed")),
+    "tensorrt_llm": Dialect(_tensorrt_llm, (*_BY_TEXT, "logit_bias")),
+    "llamacpp": Dialect(_llamacpp, (*_BY_TEXT, *_BY_ID)),
+    "openai": Dialect(lambda _: {}, (*_BY_TEXT, *_BY_ID, *_BEYOND_OPENAI)),
+}
+"""By the `owned_by` that each gives its models."""

@@ -1,0 +1,142 @@
+"""Jobs as streamed completions, and readiness that follows the server's."""
+
+import asyncio
+import dataclasses
+import functools
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from typing import Any
+
+from mlserver_llm.backends.catalog import describing_checkpoint
+from mlserver_llm.backends.common import limits
+from mlserver_llm.backends.common.vendor import announce, vocab_size
+from mlserver_llm.backends.remote.connection import NETWORK_ERRORS, Connection, Options
+from mlserver_llm.backends.remote.dialects import DIALECTS
+from mlserver_llm.backends.remote.discovery import discover
+from mlserver_llm.checkpoint import CONTEXT_KEYS
+from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Logprob
+from mlserver_llm.engine.relay import Relay, to_logprob
+from mlserver_llm.errors import EngineError, LoadError, summarise
+
+_DEFAULT_SEQS = 256
+# Converters pad a vocabulary, or trim its padding.
+_VOCABULARY_SLACK = 1024
+
+
+class RemoteEngine:
+    def __init__(self, config: EngineConfig) -> None:
+        self._url, self._options = str(config.url), Options.read(config.load_kwargs)
+        checkpoint = describing_checkpoint(config)
+        served = asyncio.run(discover(self._url, self._options, config.model))
+        size = vocab_size(checkpoint)
+        if abs((served.vocab_size or size) - size) > _VOCABULARY_SLACK:
+            raise LoadError(
+                f"The server at {self._url} has a vocabulary of {served.vocab_size} tokens, but "
+                f"{checkpoint.name!r} has {size}; set `model` to the checkpoint that it serves."
+            )
+        context = served.context or checkpoint.stated_size(*CONTEXT_KEYS)
+        self._name, self._dialect = served.name, DIALECTS[served.dialect]
+        self.capabilities = Capabilities(
+            limits.context_limit(config, context),
+            size,
+            config.max_num_seqs or _DEFAULT_SEQS,
+            unsupported_options=self._dialect.unsupported,
+        )
+        self._places = asyncio.Semaphore(self.capabilities.max_num_seqs)
+        self._health_path = "/health"
+        self._heard_lately = False
+        announce(config, self.capabilities, url=self._url, server=served.dialect, model=served.name)
+
+    @functools.cached_property
+    def _connection(self) -> Connection:
+        return Connection(self._url, self._options)
+
+    async def stream(self, job: Job) -> AsyncGenerator[Event, None]:
+        relay = Relay(job)
+        body = {
+            "model": self._name,
+            "prompt": list(relay.tokens),
+            "stream": True,
+            "stream_options": {"include_usage": True},
+            **relay.openai_options(),
+            **self._dialect.options(relay),
+        }
+        body = {key: value for key, value in body.items() if value is not None}
+        reader = _Reader(relay)
+        async with self._places, aclosing(self._connection.complete(body)) as chunks:
+            async for chunk in chunks:
+                self._heard_lately = True
+                for event in reader.read(chunk):
+                    yield event
+        yield reader.finish()
+
+    async def trouble(self) -> str | None:
+        # A server under load may be slow to say that it is healthy, though its streams show it.
+        if self._heard_lately:
+            self._heard_lately = False
+            return None
+        try:
+            status, _ = await self._connection.get(self._health_path)
+        except NETWORK_ERRORS as error:
+            return None if self._heard_lately else f"{self._url} is silent ({summarise(error)})"
+        if status in (404, 405) and self._health_path == "/health":
+            self._health_path = "/v1/models"
+            return await self.trouble()
+        return None if status == 200 else f"{self._url}{self._health_path} answers {status}."
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+
+class _Reader:
+    """Takes ids where the server gives them, and otherwise text with a count of its tokens."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._counted = 0
+        self._has_ids = False
+        self._reason: str | None = None
+        self._last: Event | None = None
+
+    def read(self, chunk: dict[str, Any]) -> Iterator[Event]:
+        relay = self._relay
+        choice = (chunk.get("choices") or [{}])[0]
+        usage, timings = chunk.get("usage") or {}, chunk.get("timings") or {}
+        details = usage.get("prompt_tokens_details") or {}
+        if cached := details.get("cached_tokens") or timings.get("cache_n"):
+            relay.cached_tokens = min(cached, len(relay.job.prompt))
+        self._reason = choice.get("finish_reason") or self._reason
+        if ids := choice.get("token_ids"):
+            self._has_ids = True
+            for event in relay.take(ids, _logprobs(choice, relay.job.sampling.logprobs)):
+                # The stream is about to end, with its usage and a connection fit to use again.
+                if event.is_last and self._reason:
+                    self._last = event
+                else:
+                    yield event
+        elif not self._has_ids:
+            text = choice.get("text") or ""
+            total = usage.get("completion_tokens") or timings.get("predicted_n")
+            new = total - self._counted if total else int(bool(text))
+            self._counted += new
+            if text or new:
+                cached = relay.cached_tokens or 0
+                yield Event(relay.job.id, text=text, text_tokens=new, cached_tokens=cached)
+
+    def finish(self) -> Event:
+        if self._reason is None:
+            raise EngineError("The remote server's stream broke off.")
+        event = self._last or self._relay.end(self._reason)
+        return dataclasses.replace(event, cached_tokens=self._relay.cached_tokens or 0)
+
+
+def _logprobs(choice: dict[str, Any], count: int | None) -> list[Logprob]:
+    if count is None:
+        return []
+    given = choice["logprobs"]
+    return [
+        to_logprob(
+            own, ((int(name.removeprefix("token_id:")), p) for name, p in top.items()), count
+        )
+        for own, top in zip(given["token_logprobs"], given["top_logprobs"], strict=True)
+    ]

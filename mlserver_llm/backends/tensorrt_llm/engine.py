@@ -1,0 +1,89 @@
+"""Jobs as TensorRT-LLM requests."""
+
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import tensorrt_llm
+from tensorrt_llm.llmapi import SamplingParams
+
+from mlserver_llm.backends.common.vendor import announce
+from mlserver_llm.backends.tensorrt_llm.loading import Loaded
+from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job
+from mlserver_llm.engine.relay import Relay
+from mlserver_llm.errors import EngineError, InvalidRequest
+
+# Its logprobs come before or after the sampler's changes, depending on the release.
+_UNSUPPORTED = ("logit_bias", "logprobs", "prompt_logprobs")
+_DEAD = "TensorRT-LLM's executor has died; see the server's log, then load the model again."
+
+
+class TensorRtEngine:
+    def __init__(self, config: EngineConfig, loaded: Loaded) -> None:
+        self._llm = loaded.llm
+        self._dead = False
+        self.capabilities = Capabilities(
+            loaded.context, loaded.vocab_size, loaded.seqs, unsupported_options=_UNSUPPORTED
+        )
+        announce(config, self.capabilities, version=tensorrt_llm.__version__, engine=loaded.kind)
+
+    async def stream(self, job: Job) -> AsyncGenerator[Event, None]:
+        relay = Relay(job)
+        # It takes one end token, which `min_tokens` holds back. At any other, we abort it.
+        ends = [token for token in (*job.eos_token_ids, *relay.stop_ids) if token in relay.stop_ids]
+        try:
+            result = self._llm.generate_async(
+                list(relay.tokens), sampling_params=_sampling(relay, ends), streaming=True
+            )
+        except ValueError as error:
+            raise InvalidRequest(f"TensorRT-LLM refused the request: {error}") from None
+        except RuntimeError as error:
+            # It can still fail one request with its `RequestError`, which is a RuntimeError too.
+            self._dead |= type(error).__name__ != "RequestError"
+            raise
+        seen = 0
+        try:
+            async for output in result:
+                # The same object each time, which may have grown by more than one step.
+                reply = output.outputs[0]
+                new, seen = reply.token_ids[seen:], len(reply.token_ids)
+                reason = reply.finish_reason
+                relay.cached_tokens = getattr(output, "cached_tokens", 0)
+                for event in relay.take(new):
+                    yield event
+                if reason:
+                    yield relay.end_at(ends[0]) if reason == "stop" and ends else relay.end(reason)
+        except Exception as error:
+            self._dead |= type(error).__name__ == "EngineDeadError"
+            raise
+        finally:
+            if not result.finished:
+                result.abort()
+
+    async def trouble(self) -> None:
+        if self._dead:
+            raise EngineError(_DEAD)
+
+    async def close(self) -> None:
+        self._llm.shutdown()
+
+
+def _sampling(relay: Relay, ends: list[int]) -> Any:
+    asked = relay.job.sampling
+    greedy = asked.is_greedy
+    return SamplingParams(
+        end_id=ends[0] if ends else 0,  # required, as it has no tokenizer
+        ignore_eos=not ends,
+        max_tokens=relay.most_left,
+        min_tokens=relay.least_left or None,
+        temperature=1.0 if greedy else asked.temperature,
+        # Both are always given: with neither, some releases are greedy at any temperature.
+        top_k=1 if greedy else asked.top_k,
+        top_p=1.0 if greedy else asked.top_p,
+        min_p=asked.min_p,
+        seed=relay.positive_seed,  # without one, every reply has the same
+        repetition_penalty=asked.repetition_penalty,
+        presence_penalty=asked.presence_penalty,
+        frequency_penalty=asked.frequency_penalty,
+        include_stop_str_in_output=True,
+        detokenize=False,
+    )

@@ -1,0 +1,107 @@
+"""Jobs as vLLM requests."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+import vllm
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from mlserver_llm.backends.common.vendor import announce
+from mlserver_llm.backends.vllm.arguments import engine_arguments
+from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Logprob
+from mlserver_llm.engine.relay import Relay, to_logprob
+from mlserver_llm.errors import EngineError, InvalidRequest, LoadError, summarise
+
+try:
+    from vllm.exceptions import VLLMClientError as BadRequest
+except ImportError:
+    BadRequest = ValueError
+
+_DEAD = "vLLM's engine has died; its own lines in the server's log say why. Load the model again."
+
+
+class VllmEngine:
+    def __init__(self, config: EngineConfig) -> None:
+        arguments = engine_arguments(config)
+        try:
+            self._llm = AsyncLLM.from_engine_args(arguments)
+        except Exception as error:
+            raise LoadError(
+                f"vLLM {vllm.__version__} could not start ({summarise(error)}); its own lines in "
+                "the server's log say more."
+            ) from error
+        chosen = self._llm.vllm_config
+        model = chosen.model_config
+        self.capabilities = Capabilities(
+            model.max_model_len,
+            model.get_vocab_size(),
+            chosen.scheduler_config.max_num_seqs,
+            # While it speculates, 0.11.2 would drop these in silence.
+            unsupported_options=("min_p", "logit_bias") if chosen.speculative_config else (),
+        )
+        announce(
+            config,
+            self.capabilities,
+            version=vllm.__version__,
+            dtype=str(model.dtype).removeprefix("torch."),
+            quantization=model.quantization,
+        )
+
+    async def stream(self, job: Job) -> AsyncGenerator[Event, None]:
+        relay, count = Relay(job), job.sampling.logprobs or 0
+        prompt = {"type": "token", "prompt_token_ids": list(relay.tokens)}
+        try:
+            # Closing its generator aborts the request.
+            outputs = self._llm.generate(prompt, _sampling(relay), str(job.id))
+            async with aclosing(outputs):
+                async for output in outputs:
+                    if relay.unscored and output.prompt_logprobs:
+                        relay.unscored = 0
+                        scored = _logprobs(job.prompt[1:], output.prompt_logprobs[1:], count)
+                        yield relay.report_prompt(scored)
+                    relay.cached_tokens = min(output.num_cached_tokens or 0, len(job.prompt))
+                    reply = output.outputs[0]
+                    logprobs = _logprobs(reply.token_ids, reply.logprobs or (), count)
+                    for event in relay.take(reply.token_ids, logprobs):
+                        yield event
+                    if output.finished:
+                        yield relay.end(reply.finish_reason)
+        except EngineDeadError:
+            raise EngineError(_DEAD) from None
+        except (BadRequest, ValueError) as error:
+            raise InvalidRequest(f"vLLM refused the request: {error}") from None
+
+    async def trouble(self) -> None:
+        if self._llm.errored:
+            raise EngineError(_DEAD)
+
+    async def close(self) -> None:
+        self._llm.shutdown()
+
+
+def _sampling(relay: Relay) -> Any:
+    asked = relay.job.sampling
+    return SamplingParams(
+        **relay.openai_options(),
+        top_k=asked.top_k,
+        min_p=asked.min_p,
+        repetition_penalty=asked.repetition_penalty,
+        min_tokens=relay.least_left,
+        # The job's own list has the end tokens, which a request may have replaced.
+        ignore_eos=True,
+        stop_token_ids=sorted(relay.stop_ids),
+        logprobs=asked.logprobs,
+        prompt_logprobs=asked.logprobs if relay.unscored else None,
+        detokenize=False,
+        output_kind=RequestOutputKind.DELTA,
+    )
+
+
+def _logprobs(tokens: Any, entries: Any, count: int) -> list[Logprob]:
+    return [
+        to_logprob(entry[token].logprob, ((i, one.logprob) for i, one in entry.items()), count)
+        for token, entry in zip(tokens, entries, strict=False)
+    ]

@@ -1,0 +1,76 @@
+"""Starts workers, and ends them together with whatever they started."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mlserver_llm.contract import EngineConfig
+from mlserver_llm.errors import LoadError
+
+Started = tuple["subprocess.Popen[bytes]", socket.socket]
+"""A worker, and our end of its channel."""
+
+
+def start_worker(config: EngineConfig) -> Started:
+    python = config.python or sys.executable
+    try:
+        return _start(
+            python,
+            config.model,
+            env=_environment(python),
+            # Never written to: it closes when this process ends, however that happens.
+            stdin=subprocess.PIPE,
+            # Out of reach of the terminal's Ctrl-C, and in a group that can be ended whole.
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise LoadError(f"Could not start {python} ({error}); check `python`.") from None
+
+
+def start_rank(config: EngineConfig) -> Started:
+    """From a worker, whose group, environment and standard input it shares."""
+    return _start(sys.executable, config.model)
+
+
+def end_worker() -> NoReturn:
+    """Skips the interpreter's clean-up, which would only walk memory that is about to go."""
+    try:
+        sys.stdout.flush()
+    finally:
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGKILL)
+        os._exit(0)
+
+
+def _start(python: str, model: str, **options: Any) -> Started:
+    ours, theirs = socket.socketpair()
+    entry = Path(__file__).with_name("__main__.py")
+    with theirs:
+        # The model is named only for `ps`.
+        command = [python, str(entry), str(theirs.fileno()), model]
+        try:
+            return subprocess.Popen(command, pass_fds=[theirs.fileno()], **options), ours
+        except OSError:
+            ours.close()
+            raise
+
+
+def _environment(python: str) -> dict[str, str]:
+    env = dict(os.environ)
+    # Engines run their own tools, such as ninja, and nobody activated their environment.
+    env["PATH"] = os.pathsep.join([str(Path(python).parent), env.get("PATH", os.defpath)])
+    if python != sys.executable:
+        env.pop("PYTHONHOME", None)
+        # The server's libraries would hide that interpreter's own. A vendor's SDK may be here too.
+        entries = env.pop("PYTHONPATH", "").split(os.pathsep)
+        if kept := [entry for entry in entries if entry and not _holds_server(Path(entry))]:
+            env["PYTHONPATH"] = os.pathsep.join(kept)
+    return env
+
+
+def _holds_server(folder: Path) -> bool:
+    return any((folder / package).is_dir() for package in ("mlserver", "mlserver_llm"))

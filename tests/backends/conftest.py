@@ -1,0 +1,80 @@
+import os
+import sys
+
+import pytest
+import torch
+
+from mlserver_llm.backends import build_engine
+from mlserver_llm.settings import Settings
+from tests.support import stand_ins
+from tests.support.server import serving
+from tests.support.wired import save_wired
+
+_VENDORS = (
+    *("vllm", "deepspeed", "tensorrt_llm", "transformers_neuronx", "optimum", "deepgpu_llm"),
+    *("neuronx_distributed_inference", "stand_in"),
+)
+
+
+@pytest.fixture(scope="package")
+def wired(tmp_path_factory):
+    save_wired(folder := tmp_path_factory.mktemp("wired"))
+    return folder
+
+
+@pytest.fixture(scope="package")
+def draft(tmp_path_factory):
+    save_wired(folder := tmp_path_factory.mktemp("draft"), noise=0.004)
+    return folder
+
+
+@pytest.fixture(scope="package")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="package")
+def server(root, tmp_path_factory):
+    work = tmp_path_factory.mktemp("work")
+    # The real engine's own cache stays, since filling it can take an hour.
+    cache = {} if "MLSERVER_LLM_TEST_SETTINGS" in os.environ else {"HF_ASSETS_CACHE": str(work)}
+    with serving(root, work, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", **cache) as running:
+        yield running
+
+
+class Vendor:
+    """Builds engines in this process, over a stand-in that records how it is called."""
+
+    def __init__(self, backend, model, folder):
+        self._backend, self._model, self._folder = backend, model, folder
+
+    def build(self, *ranks, **model_settings):
+        model_settings = {"model": str(self._model), **model_settings}
+        extra = {"backend": self._backend, "config": {"model_settings": model_settings}}
+        return build_engine(Settings(extra, self._folder).engine, *ranks)
+
+    def calls(self, name):
+        return [arguments for called, arguments in sys.modules["stand_in"].calls if called == name]
+
+
+@pytest.fixture
+def vendor(wired, tmp_path, monkeypatch):
+    def use(name, backend=None):
+        for path in stand_ins.search_path(name, tmp_path):
+            monkeypatch.syspath_prepend(path)
+        return Vendor(backend or name, wired, tmp_path)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "assets")
+    # Stand-ins replace these, and adapters set variables for their engines.
+    for name in ("get_device_capability", "get_device_name"):
+        monkeypatch.setattr(torch.cuda, name, getattr(torch.cuda, name))
+    environment, threads = dict(os.environ), torch.get_num_threads()
+    yield use
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(threads)
+    adapters = ("vllm", "deepspeed", "tensorrt_llm", "neuron", "rbln", "deepgpu")
+    for name in list(sys.modules):
+        parts = name.removeprefix("mlserver_llm.backends.").split(".")
+        if parts[0] in (*_VENDORS, *adapters):
+            del sys.modules[name]

@@ -1,0 +1,1 @@
+"""By the vendor's guide, since there is no source to read."""

@@ -1,0 +1,2 @@
+def load_pretrained_config(model_path_or_name):
+    return lambda config: None

@@ -1,0 +1,102 @@
+"""What the stand-ins share: a real model to compute with, and a record of how they were called."""
+
+import asyncio
+import functools
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+POISON = 258
+"""A prompt with this token makes the engine fail."""
+calls = []
+
+
+def record(name, arguments):
+    calls.append((name, {k: v for k, v in arguments.items() if k not in ("self", "cls")}))
+
+
+def load(path):
+    torch.set_num_threads(1)
+    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).eval()
+
+
+def check_poison(tokens):
+    if POISON in tokens:
+        raise RuntimeError("private detail")
+
+
+def write_artifacts(folder, name, content):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    Path(folder, name).write_text(json.dumps(content))
+
+
+def read_artifacts(folder, name):
+    return json.loads(Path(folder, name).read_text())
+
+
+class Row:
+    """One sequence's KV cache. What was written where decides the logits, as on a device."""
+
+    def __init__(self, model):
+        self._model, self._cache, self._cached = model, None, 0
+        self.tokens = []
+
+    def write(self, tokens, at):
+        self.tokens += [0] * (at + len(tokens) - len(self.tokens))
+        self.tokens[at : at + len(tokens)] = tokens
+        self._cached = min(self._cached, at)
+
+    @torch.no_grad()
+    def feed(self, tokens, at):
+        check_poison(tokens)
+        self.write(tokens, at)
+        start, end = self._cached, at + len(tokens)
+        if start == 0:
+            self._cache = transformers.DynamicCache()
+        elif extra := self._cache.get_seq_length() - start:
+            self._cache.crop(-extra)
+        out = self._model(torch.tensor([self.tokens[start:end]]), past_key_values=self._cache)
+        self._cached = end
+        return out.logits[0, -len(tokens) :]
+
+
+class Scheduler:
+    """An engine's own: a request holds its place until it ends, whether or not anyone listens."""
+
+    def __init__(self, model, places):
+        self._model, self._count, self.tasks = model, places, set()
+
+    @functools.cached_property
+    def _places(self):
+        return asyncio.Semaphore(self._count)
+
+    def start(self, work):
+        self.tasks.add(task := asyncio.get_running_loop().create_task(work))
+        task.add_done_callback(self.tasks.discard)
+        return task
+
+    async def tokens(self, prompt, limit, options, stops=(), bias=None):
+        """Each token, with its logprobs and those of the tokens just fed."""
+        random = torch.Generator().manual_seed(
+            torch.seed() if options.get("seed") is None else options["seed"]
+        )
+        row, new = Row(self._model), list(prompt)
+        async with self._places:
+            for count in range(limit):
+                await asyncio.sleep(0)
+                raw = row.feed(new, len(row.tokens))
+                logits = raw[-1].clone()
+                for token, value in (bias or {}).items():
+                    logits[token] += value
+                if count < (options.get("min_tokens") or 0):
+                    logits[list(stops)] = -torch.inf
+                token = int(logits.argmax())
+                if options["temperature"] and options["top_k"] != 1:
+                    odds = (logits / options["temperature"]).softmax(0)
+                    token = int(torch.multinomial(odds, 1, generator=random))
+                yield token, raw.log_softmax(1)
+                if token in stops:
+                    return
+                new = [token]

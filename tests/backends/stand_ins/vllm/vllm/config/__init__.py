@@ -1,0 +1,24 @@
+from dataclasses import dataclass
+
+
+@dataclass
+class ModelConfig:
+    max_model_len: int
+    dtype: str
+    quantization: str | None
+    _vocab_size: int
+
+    def get_vocab_size(self):
+        return self._vocab_size
+
+
+@dataclass
+class SchedulerConfig:
+    max_num_seqs: int
+
+
+@dataclass
+class VllmConfig:
+    model_config: ModelConfig
+    scheduler_config: SchedulerConfig
+    speculative_config: dict | None

@@ -1,0 +1,1 @@
+QUANTIZATION_METHODS = ["awq", "gptq", "fp8", "bitsandbytes", "compressed-tensors"]
