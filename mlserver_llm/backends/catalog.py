@@ -1,13 +1,9 @@
 """What is known of each backend without importing it: the settings it takes, how to get it."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from mlserver_llm.checkpoint import Checkpoint
-from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError, either
 
 
@@ -101,19 +97,3 @@ def screen(name: str, asked: Mapping[str, Any]) -> None:
             )
     if name == "remote" and "url" not in asked:
         raise LoadError("The remote backend needs `url`, such as 'http://127.0.0.1:8000'.")
-
-
-def converted_gpus(model: str) -> int | None:
-    """How many GPUs DeepGPU-LLM's converter wrote this folder for, if it did."""
-    match = re.fullmatch(r"([0-9]+)-gpu", Path(model).name)
-    return int(match[1]) if match and Path(model).is_absolute() else None
-
-
-def describing_checkpoint(config: EngineConfig) -> Checkpoint:
-    """Where the model's config, request defaults and own tokenizer are."""
-    name = config.model
-    if config.backend == "remote":
-        name = config.tokenizer or name
-    elif config.backend == "deepgpu" and converted_gpus(name):
-        name = str(Path(name).parent)
-    return Checkpoint(name, config.revision, **config.hub_kwargs)

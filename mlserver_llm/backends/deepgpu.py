@@ -9,8 +9,8 @@ import torch
 from deepgpu_llm.deepgpu_model import deepgpu_model
 from deepgpu_llm.deepgpu_utils import DeepGPUGenerationConfig
 
-from mlserver_llm.backends.catalog import converted_gpus, describing_checkpoint
 from mlserver_llm.backends.common import limits
+from mlserver_llm.backends.common.description import converted_gpus, describing_checkpoint
 from mlserver_llm.backends.common.vendor import announce, fetch, keywords, unless, vocab_size
 from mlserver_llm.checkpoint import CONTEXT_KEYS
 from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, StreamingEngine

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mlserver_llm.backends import catalog
+from mlserver_llm.backends.common.description import describing_checkpoint
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import Capabilities, Event, Job, Sampling
 from mlserver_llm.errors import InvalidRequest, LoadError, Overloaded
@@ -178,7 +178,7 @@ async def _load_both_sides(worker: Worker, settings: Settings) -> tuple[Capabili
 
 def _load_text(settings: Settings) -> _Text:
     config = settings.engine
-    checkpoint = source = catalog.describing_checkpoint(config)
+    checkpoint = source = describing_checkpoint(config)
     if checkpoint.name == config.model:
         checkpoint.read_config()  # so that a wrong folder is not blamed on its tokenizer
     if config.tokenizer and config.backend != "remote":

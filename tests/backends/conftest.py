@@ -6,7 +6,8 @@ import torch
 
 from mlserver_llm.backends import build_engine
 from mlserver_llm.settings import Settings
-from tests.support import stand_ins
+from tests.backends.subjects import SUBJECTS
+from tests.support import peers, stand_ins
 from tests.support.server import serving
 from tests.support.wired import save_wired
 
@@ -36,9 +37,9 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="package")
 def server(root, tmp_path_factory):
     work = tmp_path_factory.mktemp("work")
-    # The real engine's own cache stays, since filling it can take an hour.
-    cache = {} if "MLSERVER_LLM_TEST_SETTINGS" in os.environ else {"HF_ASSETS_CACHE": str(work)}
-    with serving(root, work, VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", **cache) as running:
+    env = {"KEY_FOR_TESTS": "a-key", "HF_ASSETS_CACHE": str(work), **peers.ON_LOOPBACK}
+    # Someone's own engine keeps its compiled models, and may span machines.
+    with serving(root, work, **({} if "own" in SUBJECTS else env)) as running:
         yield running
 
 

@@ -36,7 +36,7 @@ class Kit:
     scratch: Path
 
     def local(self, backend, says, refuses=(), stand_in=None, **settings):
-        base = {"model": str(self.wired), "max_num_seqs": PLACES, "threads": 2}
+        base = {"model": str(self.wired), "max_num_seqs": PLACES, "threads": 1}
         if stand_in:
             base |= {"python": stand_ins.interpreter(stand_in, self.scratch)}
         return Subject(backend, base | settings, says, refuses=set(refuses))
@@ -120,8 +120,7 @@ def vllm_serve(kit):
     command = [peers.find_vllm_python(), "-m", "vllm.entrypoints.cli.main", "serve", SMOL]
     command += ["--enforce-eager", "--max-logprobs=3", "--dtype=float32"]
     command += [f"--max-num-seqs={PLACES}", f"--kv-cache-memory-bytes={2 << 30}"]
-    env = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
-    with peers.running(command, kit.scratch / "log", **env) as url:
+    with peers.running(command, kit.scratch / "log") as url:
         settings = {"model": SMOL, "url": f"{url}/v1", "max_num_seqs": PLACES}
         fault = {"prompt": "a", "logprobs": 5}
         yield Subject("remote", settings, "server=vllm", fault, False, {"echo"})

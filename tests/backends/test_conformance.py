@@ -10,13 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
-import psutil
 import pytest
 import transformers
 
 from tests.backends.subjects import SUBJECTS, Kit
 from tests.support.models import greedy_by_transformers
-from tests.support.server import chat, completion, output, read_events, wait_until, write_settings
+from tests.support.server import (
+    chat,
+    completion,
+    has_ended,
+    output,
+    read_events,
+    wait_until,
+    write_settings,
+)
 from tests.support.wired import EMOJI
 
 PHRASES = ["red fox", "tall green tree", "old ship", "cold rain falls", "my small cat", "hot soup"]
@@ -264,10 +271,3 @@ def test_an_unload_ends_streams_and_leaves_no_process(client):
         client.server.unload("m").raise_for_status()
         assert list(chunks)[-1]["parameters"]["error"] == "The model was unloaded."
     wait_until(lambda: all(map(has_ended, family)), 20)
-
-
-def has_ended(process):
-    try:
-        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

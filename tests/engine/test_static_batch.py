@@ -76,11 +76,11 @@ def test_a_long_reply_does_not_shut_out_a_newcomer():
     assert model.batches == [[1], [129, 2]]
 
 
-def test_a_failed_batch_fails_only_its_rows():
+def test_a_failed_batch_fails_only_the_row_at_fault():
     engine = engine_over(Paced(allowed=99))
-    [[event]] = run_events(engine, [job(0, [13])])
+    before, [event], after = run_events(engine, [job(0, [1], 2), job(1, [13]), job(2, [1], 2)])
     assert event.error == "A model step failed with RuntimeError."
-    assert run(engine, [job(1, [1], 2)]) == [[1, 1]]
+    assert [[e.tokens for e in own] for own in (before, after)] == [[[1], [1]]] * 2
 
 
 def test_rows_of_different_lengths_each_reach_the_end_of_the_context(tmp_path):

@@ -104,3 +104,28 @@ def test_a_failed_step_fails_its_jobs_and_leaves_nothing_false_in_the_cache(
     assert "ZeroDivisionError" in event.error
     assert engine.runner.store.available == 256 // 16
     assert run(engine, [one]) == run(build(tiny_llama)[0], [one])
+
+
+@pytest.mark.parametrize("budget", [16, 256])
+def test_a_step_that_one_job_breaks_fails_only_that_job(tiny_llama, monkeypatch, budget):
+    engine, _ = build(tiny_llama, kv_tokens=512, max_num_batched_tokens=budget)
+    scored = {"logprobs": 0, "prompt_logprobs": True}
+    good = [job(0, [4], 30), job(1, random_ids(40), 9, **scored), job(3, random_ids(50, 1), 9)]
+
+    def summary(own):
+        return [t for e in own for t in e.tokens], [p for e in own for p in e.prompt_logprobs]
+
+    expected = list(map(summary, run_events(engine, good)))
+    whole_run = engine.runner.run
+
+    def run_unless_poisoned(plan):
+        poisoned = any(258 in work.sequence.tokens[work.start : work.end] for work in plan)
+        return 1 / 0 if poisoned else whole_run(plan)
+
+    monkeypatch.setattr(engine.runner, "run", run_unless_poisoned)
+    first, second, [failure], last = run_events(
+        engine, [*good[:2], job(2, [5] * 30 + [258]), good[2]]
+    )
+    assert "ZeroDivisionError" in failure.error
+    assert [summary(own) for own in (first, second, last)] == expected
+    assert engine.runner.store.available == 512 // 16

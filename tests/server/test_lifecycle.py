@@ -10,7 +10,15 @@ from mlserver.grpc import dataplane_pb2 as pb
 from mlserver.grpc.dataplane_pb2_grpc import GRPCInferenceServiceStub
 
 from tests.support.models import save_byte_tokenizer, save_tiny, tiny_config
-from tests.support.server import chat, output, read_events, serving, wait_until, write_settings
+from tests.support.server import (
+    chat,
+    has_ended,
+    output,
+    read_events,
+    serving,
+    wait_until,
+    write_settings,
+)
 
 LETTER = {"logit_bias": {"70": 100}}  # so that every token is a chunk
 ENDLESS = chat("a", **LETTER)
@@ -205,11 +213,4 @@ def test_the_worker_does_not_outlive_the_server(endless_model, tmp_path, how):
         [worker] = server.workers()
         server.process.send_signal(how)
         server.process.wait(30)
-
-        def has_exited():
-            try:
-                return worker.status() == psutil.STATUS_ZOMBIE
-            except psutil.NoSuchProcess:
-                return True
-
-        wait_until(has_exited, 10)
+        wait_until(lambda: has_ended(worker), 10)

@@ -12,6 +12,8 @@ import pytest
 
 from tests.support.server import wait_until
 
+ON_LOOPBACK = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "VLLM_NO_USAGE_STATS": "1"}
+
 
 def find_llama_server():
     if path := os.environ.get("MLSERVER_LLM_TEST_LLAMA_SERVER") or shutil.which("llama-server"):
@@ -31,13 +33,13 @@ def free_port():
 
 
 @contextmanager
-def running(command, log, **env):
+def running(command, log):
     """Yields the server's URL once it is healthy."""
     port = free_port()
     command = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     with log.open("w") as out:
         process = subprocess.Popen(
-            command, env=os.environ | env, stdout=out, stderr=out, start_new_session=True
+            command, env=os.environ | ON_LOOPBACK, stdout=out, stderr=out, start_new_session=True
         )
 
     def is_healthy():

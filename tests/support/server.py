@@ -20,6 +20,13 @@ def wait_until(condition, seconds=120):
         time.sleep(0.05)
 
 
+def has_ended(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def write_settings(
     folder,
     model_settings,
@@ -120,7 +127,8 @@ def serving(models_folder, work_folder, wait_for=(), bin_folder=None, **env):
     server = Server(process, log, http, grpc)
     helpers = []
     try:
-        wait_until(lambda: all(map(server.is_ready, wait_for or [None])), 600)
+        if wait_for is not None:
+            wait_until(lambda: all(map(server.is_ready, wait_for or [None])), 600)
         helpers = psutil.Process(process.pid).children()
         yield server
     finally:

@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from mlserver_llm.backends.catalog import describing_checkpoint
 from mlserver_llm.backends.common import limits
+from mlserver_llm.backends.common.description import describing_checkpoint
 from mlserver_llm.backends.common.vendor import announce, vocab_size
 from mlserver_llm.backends.remote.connection import NETWORK_ERRORS, Connection, Options
 from mlserver_llm.backends.remote.dialects import DIALECTS

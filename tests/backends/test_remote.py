@@ -1,0 +1,202 @@
+"""The remote backend against a scripted server: other dialects, and all that can go wrong."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.peers import free_port
+from tests.support.server import wait_until, write_settings
+
+
+def data(**chunk):
+    return f"data: {json.dumps(chunk)}\r\n\r\n"
+
+
+def choice(text="", reason=None, **more):
+    return data(choices=[{"text": text, "finish_reason": reason, **more}])
+
+
+HELLO = [choice("Hel"), ": ping\n\n", choice("lo", "stop"), data(usage={"completion_tokens": 5})]
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        script = self.server
+        if script.health is None:
+            self.close_connection = True
+        elif self.path == "/health":
+            self.reply(script.health, [""])
+        elif self.headers["Authorization"] != script.authorization:
+            self.reply(401, ["no"])
+        else:
+            self.reply(200, [json.dumps({"data": script.models})])
+
+    def do_POST(self):
+        script = self.server
+        script.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        script.ports.add(self.client_address[1])
+        status, parts = script.replies.pop(0) if script.replies else (200, HELLO)
+        self.close_connection = status is None
+        if status:
+            self.reply(status, parts)
+
+    def reply(self, status, parts):
+        self.send_response(status)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for part in filter(None, parts):
+            if part is ...:
+                self.rfile.read(1)  # until the client leaves
+                self.close_connection = True
+                return
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(part.encode()), part.encode()))
+        self.wfile.write(b"0\r\n\r\n")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def peer():
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as script:
+        script.health, script.authorization = 200, None
+        script.models, script.replies, script.bodies, script.ports = (
+            [{"id": "served"}],
+            [],
+            [],
+            set(),
+        )
+        threading.Thread(target=script.serve_forever, args=(0.01,), daemon=True).start()
+        yield script
+        script.shutdown()
+
+
+@pytest.fixture
+def load(server, root, wired, peer):
+    def load(**settings):
+        settings = {"model": str(wired), "url": f"http://127.0.0.1:{peer.server_port}", **settings}
+        write_settings(root / "far", settings, backend="remote")
+        return server.load("far")
+
+    yield load
+    server.unload("far")
+
+
+@pytest.fixture
+def ask(server):
+    def ask(**options):
+        return server.http.post("/v1/completions", json={"model": "far", "prompt": [7], **options})
+
+    return ask
+
+
+def summary(response):
+    reply = response.json()
+    assert response.status_code == 200, reply
+    [only] = reply["choices"]
+    return only["text"], only["finish_reason"], reply["usage"]["completion_tokens"]
+
+
+def test_an_unknown_server_gets_only_openais_fields_over_one_connection(load, ask, peer):
+    load().raise_for_status()
+    assert [summary(ask(seed=3, top_k=-1)) for _ in range(3)] == [("Hello", "stop", 5)] * 3
+    assert peer.bodies[0] == {
+        "model": "served",
+        "prompt": [7],
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        "max_tokens": 16,
+        "temperature": 1.0,
+        "top_p": 1.0,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        "seed": 3,
+    }
+    assert len(peer.ports) == 1
+    refusal = ask(min_p=0.1)
+    assert (refusal.status_code, "`min_p`" in refusal.text) == (400, True)
+
+
+def test_sglang_gives_ids_and_is_held_to_our_stops(load, ask, peer):
+    peer.models = [{"id": "served", "owned_by": "sglang", "max_model_len": 50}]
+    load().raise_for_status()
+    first = choice("ignored", token_ids=[70], prompt_token_ids=[12345] * 100_000)
+    peer.replies = [(200, [first, choice(token_ids=[71, 72, 73]), ...])]
+    assert summary(ask(stop_token_ids=[72], ignore_eos=True, max_tokens=99)) == ("de", "stop", 3)
+    assert (peer.bodies[0]["top_k"], peer.bodies[0]["max_tokens"]) == (-1, 49)
+
+
+def test_trtllm_serve_gets_a_new_seed_each_time_and_top_k_for_greedy(load, ask, peer):
+    load(load_kwargs={"server": "tensorrt_llm"}).raise_for_status()
+    assert summary(ask()) == summary(ask(temperature=0))
+    sampled, greedy = peer.bodies
+    assert sampled["seed"] != greedy["seed"]
+    assert (sampled["top_k"], greedy["top_k"], greedy["temperature"]) == (0, 1, 1.0)
+
+
+def test_each_failure_reaches_its_request_and_the_next_succeeds(load, ask, peer):
+    load(load_kwargs={"read_timeout_s": 1}).raise_for_status()
+    private = {"message": "private detail"}
+    failures = [
+        ((400, ['{"error": {"message": "too long"}}']), 400, "too long"),
+        ((429, ["slow down"]), 429, "busy"),
+        ((401, []), 500, "API key"),
+        ((502, ["<html>private detail"]), 500, "failed"),
+        ((302, []), 500, "failed"),
+        ((200, [choice("a"), data(error=private)]), 500, "failed"),
+        ((200, [f"error: {json.dumps(private | {'code': 500})}\n\n"]), 500, "failed"),
+        ((200, [choice("a"), "data: [DONE]\n\n"]), 500, "broke off"),
+        ((200, [choice("a", "abort")]), 500, "abort"),
+        ((200, ["data: {half\n\n"]), 500, "other than a completion"),
+        ((200, [choice("a"), ...]), 408, "`read_timeout_s`"),
+    ]
+    for reply, status, words in failures:
+        peer.replies = [reply]
+        failure = ask()
+        assert (failure.status_code, words in failure.text) == (status, True), failure.text
+        assert "private" not in failure.text
+        assert summary(ask())[0] == "Hello"
+    peer.replies = [(None, [])]  # as when a pooled connection has just been closed
+    assert summary(ask())[0] == "Hello"
+
+
+def test_readiness_follows_the_server(server, load, ask, peer):
+    load().raise_for_status()
+    for health, ready in [(503, False), (200, True), (500, False), (404, True)]:
+        peer.health = health
+        wait_until(lambda ready=ready: server.is_ready("far") == ready, 20)
+    peer.shutdown()
+    peer.server_close()
+    peer.health = None  # which ends the open connection too
+    wait_until(lambda: not server.is_ready("far"), 20)
+    assert "connection to the remote server failed" in ask().text
+
+
+def test_the_key_comes_from_the_environment_and_stays_out_of_the_log(server, load, ask, peer):
+    peer.authorization = "Bearer a-key"
+    assert "MLSERVER_LLM_REMOTE_API_KEY" in load().text
+    load(load_kwargs={"api_key_env": "KEY_FOR_TESTS"}).raise_for_status()
+    assert summary(ask())[0] == "Hello"
+    assert "a-key" not in server.log
+
+
+def test_the_model_is_chosen_by_name_among_several(load, ask, peer, wired):
+    peer.models = [{"id": "one"}, {"id": "/their/two"}]
+    assert "'one' or '/their/two'" in load().text
+    load(model="/their/two", tokenizer=str(wired)).raise_for_status()
+    assert summary(ask())
+    assert peer.bodies[0]["model"] == "/their/two"
+
+
+def test_a_load_that_cannot_work_says_why(load, peer):
+    absent = {"url": f"http://127.0.0.1:{free_port()}", "load_kwargs": {"connect_timeout_s": 0.1}}
+    assert "No server answers" in load(**absent).text
+    assert "did you mean `read_timeout_s`" in load(load_kwargs={"read_timeout": 1}).text
+    peer.models = [{"id": "m", "max_model_len": 100, "meta": {"n_vocab": 32000}}]
+    assert "vocabulary of 32000" in load().text
+    peer.models = [{"id": "m", "max_model_len": 100}]
+    assert "100 or less" in load(max_model_len=101).text
