@@ -1,11 +1,13 @@
 VENV := .venv
 BIN := $(VENV)/bin
 QUANTIZED := build/quantized
+TRANSFORMERS_4 := build/transformers-4
 REFERENCE := tests/quantization/reference
 KERNELS := setup.py $(wildcard mlserver_llm/kernels/csrc/*)
 SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: serve test lint format bench bench-formats bench-memory test-install test-quantized clean
+.PHONY: serve test lint format clean bench bench-formats bench-memory bench-vllm
+.PHONY: test-backend test-install test-quantized test-transformers-4
 
 serve: $(VENV)/installed
 	$(BIN)/mlserver start settings_examples/quickstart
@@ -23,6 +25,13 @@ format: $(VENV)/installed-dev
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
+test-backend: $(VENV)/installed-dev
+	@test -n "$(SETTINGS)" || { echo "Usage: make test-backend SETTINGS=<path of a model-settings.json>" >&2; exit 2; }
+	MLSERVER_LLM_TEST_SETTINGS="$(SETTINGS)" $(BIN)/pytest tests/backends/test_conformance.py
+
+test-transformers-4: $(VENV)/installed-dev $(TRANSFORMERS_4)/made
+	PYTHONPATH="$(CURDIR)/$(TRANSFORMERS_4)" $(BIN)/pytest tests/backends tests/generation tests/server
+
 test-install: $(VENV)/installed-dev
 	$(BIN)/pytest -m install
 
@@ -32,6 +41,10 @@ test-quantized: $(VENV)/installed-dev $(QUANTIZED)/made
 bench: $(VENV)/installed-dev
 	@test -n "$(PEER)" || { echo "Usage: make bench PEER=<path of llama-server, or its URL>" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.race "$(PEER)" --quantization "$(or $(QUANTIZATION),none)"
+
+bench-vllm: $(VENV)/installed-dev
+	@test -n "$(VLLM_PYTHON)" || { echo "Usage: make bench-vllm VLLM_PYTHON=<an interpreter that has vLLM>" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.vllm_overhead "$(VLLM_PYTHON)"
 
 bench-formats: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.formats $(if $(PEER),--peer "$(PEER)")
@@ -55,6 +68,12 @@ $(QUANTIZED)/made: $(REFERENCE)/requirements.txt $(REFERENCE)/quantize.py | $(BI
 	$(BIN)/python -m venv $(QUANTIZED)/env
 	$(QUANTIZED)/env/bin/pip install --requirement $(REFERENCE)/requirements.txt
 	cd $(QUANTIZED) && GPTQMODEL_CPU_WORKERS=2 env/bin/python "$(CURDIR)/$(REFERENCE)/quantize.py" real .
+	touch $@
+
+# Laid over the environment, in place of its transformers 5.
+$(TRANSFORMERS_4)/made: | $(BIN)/pip
+	rm -rf $(TRANSFORMERS_4)
+	$(BIN)/pip install --target $(TRANSFORMERS_4) --no-deps transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
 # The kernels are optional to pip, so old ones go first: a failed build must not leave them in use.

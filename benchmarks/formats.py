@@ -41,7 +41,7 @@ def formats(program: str | None, others: tuple[str, ...], only: tuple[str, ...])
     click.echo("| Format | Peak memory | `solo` | Perplexity | KL |\n" + "|---" * 5 + "|")
     judge = Judge(MODEL)
     for name, settings in chosen.items():
-        report(name, partial(servers.ours, settings, threads), judge.score(settings))
+        report(name, partial(servers.ours, settings), judge.score(settings))
     if program:
         with tempfile.TemporaryDirectory() as folder:
             llama = peer.LlamaCpp(program, MODEL, Path(folder))

@@ -16,7 +16,6 @@ import transformers
 
 from benchmarks import servers
 from benchmarks.race import MODEL
-from mlserver_llm import host
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.convert.shards import ShardWriter
 
@@ -45,7 +44,7 @@ def memory() -> None:
                 samples.append(_children_bytes())
 
         threading.Thread(target=watch, daemon=True).start()
-        with servers.ours({"model": folder, "quantization": "int4"}, host.usable_cpus()) as server:
+        with servers.ours({"model": folder, "quantization": "int4"}) as server:
             seconds = [_generate(server.url, tokens) for tokens in (1, 65)]
             done.set()
             mapped = server.peak_bytes() or 0

@@ -38,7 +38,8 @@ class LlamaCpp:
         return path
 
     def serve(self, kind: str, threads: int) -> AbstractContextManager[servers.Server]:
-        return servers.llama_server(self._server, self.gguf(kind), threads)
+        command = [str(self._server), "-m", str(self.gguf(kind)), "-t", str(threads)]
+        return servers.peer([*command, "-np", "16", "-c", "24576"])
 
     def _check_build(self) -> None:
         """Some packaged builds use only SSE3. Beating one of those would show nothing."""

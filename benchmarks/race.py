@@ -39,7 +39,7 @@ def race(peer: str, rounds: int, quantization: str) -> None:
     """PEER is the path of a native llama-server, or the URL of a server with the same model."""
     threads = host.usable_cpus()
     settings, kind = {"model": MODEL, "quantization": quantization}, _PEER_FORMATS[quantization]
-    contestants: dict[str, Start] = {"mlserver-llm": lambda: servers.ours(settings, threads)}
+    contestants: dict[str, Start] = {"mlserver-llm": lambda: servers.ours(settings)}
     with tempfile.TemporaryDirectory() as folder:
         if "://" in peer:
             contestants["peer, build unchecked"] = lambda: nullcontext(servers.Server(peer))

@@ -37,11 +37,11 @@ class Server:
 
 
 @contextmanager
-def ours(model_settings: dict[str, Any], threads: int) -> Iterator[Server]:
+def ours(model_settings: dict[str, Any], backend: str = "transformers") -> Iterator[Server]:
     http, grpc, metrics = free_ports(3)
     server = {"host": "127.0.0.1", "debug": False, "parallel_workers": 0}
     ports = {"http_port": http, "grpc_port": grpc, "metrics_port": metrics}
-    extra = {"config": {"model_settings": {**model_settings, "threads": threads}}}
+    extra = {"backend": backend, "config": {"model_settings": model_settings}}
     settings = {"implementation": "mlserver_llm.LLMRuntime", "parameters": {"extra": extra}}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -53,10 +53,10 @@ def ours(model_settings: dict[str, Any], threads: int) -> Iterator[Server]:
 
 
 @contextmanager
-def llama_server(program: Path, gguf: Path, threads: int) -> Iterator[Server]:
+def peer(command: list[str]) -> Iterator[Server]:
+    """A server that takes `--host` and `--port`, and answers at /health."""
     [port] = free_ports(1)
-    command = [str(program), "-m", str(gguf), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-t", str(threads), "-np", "16", "-c", "24576"]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryDirectory() as name, _running(command, Path(name), port) as started:
         yield started
 

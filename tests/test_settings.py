@@ -23,7 +23,8 @@ def parse(folder=Path(), strict=True, **model_settings):
 @pytest.mark.parametrize(
     "path", sorted(EXAMPLES.rglob("model-settings.json")), ids=lambda p: p.parent.name
 )
-def test_examples_are_valid(path, caplog, tmp_path):
+def test_examples_are_valid(path, caplog, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "which", lambda path: path)  # the interpreters are the user's
     folder = shutil.copytree(path.parent, tmp_path / "m", ignore=shutil.ignore_patterns("weights"))
     (folder / "weights").mkdir()  # where `convert` is to write
     settings = _read_settings(load_model_settings(str(folder / path.name)))

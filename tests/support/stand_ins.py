@@ -22,7 +22,8 @@ def search_path(vendor, scratch):
 
 def interpreter(vendor, scratch):
     """A value for the `python` setting."""
-    paths = shlex.quote(os.pathsep.join(search_path(vendor, scratch)))
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
+    paths = shlex.quote(os.pathsep.join([*search_path(vendor, scratch), *inherited]))
     script = scratch / "python"
     script.write_text(f'#!/bin/sh\nPYTHONPATH={paths} exec {shlex.quote(sys.executable)} "$@"\n')
     script.chmod(0o755)

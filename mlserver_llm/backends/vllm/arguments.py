@@ -25,7 +25,7 @@ _CACHE_DTYPES = {
     "int4": "int4_per_token_head",
     "k8v4": "turboquant_k8v4",
 }
-_FIT_TO_CACHE, _FITS_SINCE = -1, (0, 14)
+_FIT_TO_CACHE, _FITS_SINCE = -1, (0, 20)
 
 
 def engine_arguments(config: EngineConfig) -> Any:
