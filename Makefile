@@ -30,7 +30,8 @@ test-backend: $(VENV)/installed-dev
 	MLSERVER_LLM_TEST_SETTINGS="$(SETTINGS)" $(BIN)/pytest tests/backends/test_conformance.py
 
 test-transformers-4: $(VENV)/installed-dev $(TRANSFORMERS_4)/made
-	PYTHONPATH="$(CURDIR)/$(TRANSFORMERS_4)" $(BIN)/pytest tests/backends tests/generation tests/server
+	PYTHONPATH="$(CURDIR)/$(TRANSFORMERS_4)" $(BIN)/pytest --disable-plugin-autoload \
+		tests/backends tests/generation tests/server
 
 test-install: $(VENV)/installed-dev
 	$(BIN)/pytest -m install

@@ -61,6 +61,9 @@ class Vendor:
 @pytest.fixture
 def vendor(wired, tmp_path, monkeypatch):
     def use(name, backend=None):
+        # transformers 4 imports the real DeepSpeed.
+        for module in [module for module in sys.modules if module.split(".")[0] in _VENDORS]:
+            monkeypatch.delitem(sys.modules, module)
         for path in stand_ins.search_path(name, tmp_path):
             monkeypatch.syspath_prepend(path)
         return Vendor(backend or name, wired, tmp_path)
