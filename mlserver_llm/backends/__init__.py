@@ -11,9 +11,9 @@ from mlserver_llm.errors import LoadError
 
 
 def build_engine(config: EngineConfig, ranks: Ranks | None = None) -> Engine | StreamingEngine:
-    if config.backend != "transformers" or config.tensor_parallel_size > 1:
-        config = _prepare_environment(config)
     try:
+        if config.backend != "transformers" or config.tensor_parallel_size > 1:
+            config = _prepare_environment(config)
         build = importlib.import_module(f"{__name__}.{config.backend}").build
         engine: Engine | StreamingEngine = build(config, ranks) if ranks else build(config)
     except ModuleNotFoundError as error:
@@ -32,14 +32,16 @@ def _prepare_environment(config: EngineConfig) -> EngineConfig:
     if config.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     elif first:
+        import torch
+
         # They all begin at the first GPU that they see.
         end = first + config.tensor_parallel_size * config.pipeline_parallel_size
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(end))))
-        gpus = [name for name in visible.split(",") if name][first:end]
-        if first + len(gpus) < end:
+        every = ",".join(map(str, range(torch.cuda.device_count())))
+        visible = [gpu for gpu in os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",") if gpu]
+        if len(visible) < end:
             raise LoadError(
                 f"`device` is {config.device!r}, and the model needs GPUs up to number {end - 1}, "
-                f"but CUDA_VISIBLE_DEVICES is {visible!r}."
+                f"but {len(visible)} are visible."
             )
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[first:end])
     return dataclasses.replace(config, device=config.device.partition(":")[0])

@@ -7,8 +7,7 @@ from mlserver_llm.contract import Event, FinishReason, Job, Logprob
 
 NO_TOKEN = -1
 """What the sampler gives for a row whose logits are not finite."""
-# A step may fail only for its size, and then fails again each time that the batch has grown back.
-_MOST_RETRIES = 8
+_MOST_UNEXPLAINED = 2
 _NOT_FINITE = "The model gave no finite logits. If `dtype` is float16, try bfloat16."
 
 
@@ -25,7 +24,6 @@ class Sequence:
         scores_prompt = job.sampling.prompt_logprobs and not job.generated
         self.unscored = len(job.prompt) - 1 if scores_prompt else 0
         """How many of the prompt's last tokens still need a logprob. Preemption leaves it be."""
-        self.failures = 0
         self.suspect = False
         """It was in a step that failed, and runs alone until it gains a token."""
 
@@ -76,15 +74,21 @@ class Sequence:
         )
 
 
-def blame(sequences: list[Sequence], error: Exception) -> list[Event]:
-    """Fails a step's only sequence. Several become suspects, so that the one at fault is found."""
-    for sequence in sequences:
-        sequence.failures += 1
-        sequence.suspect = True
-    # The message stays in the log: it could describe another client's request.
-    message = f"A model step failed with {type(error).__name__}."
-    return [
-        Event(sequence.job.id, error=message)
-        for sequence in sequences
-        if len(sequences) == 1 or sequence.failures > _MOST_RETRIES
-    ]
+class Inquiry:
+    """Finds which sequence makes steps fail, so that the others go on."""
+
+    def __init__(self) -> None:
+        self._unexplained = 0
+
+    def blame(self, sequences: list[Sequence], error: Exception) -> list[Event]:
+        """Fails a step's only sequence. Several become suspects, to be tried one by one."""
+        for sequence in sequences:
+            sequence.suspect = True
+        self._unexplained += 1
+        if len(sequences) > 1 and self._unexplained <= _MOST_UNEXPLAINED:
+            return []
+        self._unexplained = 0
+        # Steps that fail though each sequence passes alone are too large, so the newest goes.
+        newest = max(sequence.job.id for sequence in sequences)
+        # The message stays in the log: it could describe another client's request.
+        return [Event(newest, error=f"A model step failed with {type(error).__name__}.")]

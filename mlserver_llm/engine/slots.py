@@ -16,7 +16,7 @@ class SlotRunner:
     traits = Traits(chunks_prompts=False, mixes_prompts_and_decodes=False)
 
     def __init__(self, model: SlotModel, slots: int, positions: int) -> None:
-        self._model, self._positions = model, positions
+        self._model = model
         self.store = BlockPool(slots, share_prefixes=False, size=positions)
 
     def run(self, plan: list[Work]) -> Tensor:
@@ -44,7 +44,7 @@ class SpeculatingRunner(SlotRunner):
 
     def __init__(self, model: SlotModel, draft: SlotModel, guesses: int, positions: int) -> None:
         super().__init__(model, 1, positions)
-        self._draft, self._guesses = draft, guesses
+        self._draft, self._guesses, self._positions = draft, guesses, positions
         self._drafted = 0  # leading positions that the draft holds, some of them guesses
         self._ahead: deque[tuple[int, Tensor]] = deque()
 
@@ -57,15 +57,17 @@ class SpeculatingRunner(SlotRunner):
         if at == 0:
             self._draft.prefill(0, tokens)
             self._drafted = len(tokens)
-        if at == 0 or at + self._guesses >= self._positions:
             return super().run(plan)
 
         for position in range(min(self._drafted, at), at):
             self._draft.decode([0], [tokens[position]], [position])
-        line = [tokens[at]]
-        for position in range(at, at + self._guesses):
+        # It may be compiled for this width alone, so at the end known tokens fill the call.
+        start = min(at, self._positions - self._guesses - 2)
+        line = tokens[start:]
+        self._drafted = start + self._guesses
+        for position in range(at, self._drafted):
             line.append(int(self._draft.decode([0], line[-1:], [position]).argmax()))
-        self._drafted = at + self._guesses
-        logits = self._model.verify(line, at).float().clone(memory_format=torch.contiguous_format)
-        self._ahead.extend(zip(line[1:], logits[1:].unsqueeze(1), strict=True))
+        scored = self._model.verify(line, start)[at - start :]
+        logits = scored.float().clone(memory_format=torch.contiguous_format)
+        self._ahead.extend(zip(line[at - start + 1 :], logits[1:].unsqueeze(1), strict=True))
         return logits[:1]

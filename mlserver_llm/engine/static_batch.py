@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlserver_llm.contract import Capabilities, Event, Job
 from mlserver_llm.engine.logprobs import sample_with_logprobs
-from mlserver_llm.engine.sequence import Sequence, blame
+from mlserver_llm.engine.sequence import Inquiry, Sequence
 from mlserver_llm.models.base import LoopingModel
 
 logger = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class StaticBatchEngine:
         self._open: dict[int, Sequence] = {}  # in order of arrival
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
+        self._inquiry = Inquiry()
 
     def submit(self, job: Job) -> None:
         self._open[job.id] = Sequence(job)
@@ -96,7 +97,8 @@ class StaticBatchEngine:
         except Exception as error:
             logger.exception("A batch failed.")
             # The fault may be that of a row that has ended meanwhile.
-            self._publish([event for event in blame(batch, error) if event.job in self._open])
+            events = self._inquiry.blame(batch, error)
+            self._publish([event for event in events if event.job in self._open])
 
     def _should_regroup(self, batch: list[Sequence], step: int) -> bool:
         # An encoder-decoder would have to retrace its reply token by token, so it runs on.

@@ -9,7 +9,7 @@ from mlserver_llm.contract import Capabilities, Event, Job
 from mlserver_llm.engine.blocks import BlockPool
 from mlserver_llm.engine.logprobs import sample_with_logprobs, score_prompts
 from mlserver_llm.engine.scheduler import Scheduler, Work
-from mlserver_llm.engine.sequence import Sequence, blame
+from mlserver_llm.engine.sequence import Inquiry, Sequence
 from mlserver_llm.engine.store import KVStore, Traits
 from mlserver_llm.kernels.batch import Chunk
 from mlserver_llm.models.base import PagedModel
@@ -58,6 +58,7 @@ class SteppingEngine:
             runner.store, runner.traits, capabilities.max_num_seqs, token_budget
         )
         self._sequences: dict[int, Sequence] = {}
+        self._inquiry = Inquiry()
 
     def submit(self, job: Job) -> None:
         self._sequences[job.id] = sequence = Sequence(job)
@@ -82,7 +83,7 @@ class SteppingEngine:
         except Exception as error:
             logger.exception("A model step failed.")
             self._scheduler.undo(plan)
-            events = blame([work.sequence for work in plan], error)
+            events = self._inquiry.blame([work.sequence for work in plan], error)
         for event in events:
             if event.is_last:
                 self.cancel(event.job)

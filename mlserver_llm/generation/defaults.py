@@ -74,9 +74,10 @@ class Defaults:
                     logger.warning("The checkpoint's default %s=%r can't be honoured.", key, value)
         options = _merge(*parts)
         # Chat checkpoints often name their end-of-turn token only in the tokenizer.
-        eos = {*(options.eos_token_id or ()), tokenizer_eos}
+        # It comes first, for an engine that takes only one.
+        eos = dict.fromkeys([tokenizer_eos, *(options.eos_token_id or ())])
         usable = [i for i in eos if i is not None and i < self._capabilities.vocab_size]
-        return options.model_copy(update={"eos_token_id": sorted(usable)})
+        return options.model_copy(update={"eos_token_id": usable})
 
 
 def to_sampling(

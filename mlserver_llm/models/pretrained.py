@@ -14,11 +14,13 @@ from mlserver_llm.weights.plan import Plan, stored_quantization
 if TYPE_CHECKING:
     from mlserver_llm.models.quantized.swap import LayerSwap
 
+IS_VERSION_4 = transformers.__version__.startswith("4.")
 _SCALES = re.compile(r"\.(weight_scale\w*|scales|SCB)$")
 
 
 def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     raw = checkpoint.read_config()
+    check_rope_is_read(checkpoint)
     try:
         return transformers.AutoConfig.from_pretrained(
             checkpoint.folder, trust_remote_code=trust_remote_code
@@ -32,6 +34,19 @@ def load_config(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
         raise LoadError(
             f"transformers can't read the config of {checkpoint.name!r} ({summarise(error)})"
         ) from error
+
+
+def check_rope_is_read(checkpoint: Checkpoint) -> None:
+    """transformers 4 passes over the key under which 5 saves it, and gives wrong text."""
+    raw = checkpoint.read_json("config.json")
+    text = raw.get("text_config") or raw
+    rope, plain = text.get("rope_parameters"), {"rope_type": "default", "rope_theta": 10_000}
+    if IS_VERSION_4 and rope not in (None, plain) and "rope_theta" not in text:
+        raise LoadError(
+            f"Model {checkpoint.name!r} was saved by transformers 5, and 4 would misread its rope; "
+            "copy `rope_parameters` in its config.json to `rope_theta` and `rope_scaling`, or use "
+            "transformers 5."
+        )
 
 
 def load_model(

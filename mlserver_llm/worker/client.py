@@ -1,10 +1,7 @@
 """The server's handle on a worker: starts it, routes its events to their jobs, and ends it."""
 
 import asyncio
-import contextlib
 import logging
-import os
-import signal
 import subprocess
 import time
 from collections.abc import AsyncGenerator
@@ -156,15 +153,6 @@ class Worker(asyncio.Protocol):
                 self._loaded.set_exception(LoadError(reason))
         if self._process:
             grace = _EXIT_GRACE_SECONDS if serving else 0
-            self._reaping = self._loop.create_task(asyncio.to_thread(_reap, self._process, grace))
-
-
-def _reap(process: "subprocess.Popen[bytes]", grace: float) -> None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(grace)
-    # Also after a worker that has gone: its ranks and its engine's processes may not have.
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
-    if process.stdin:
-        process.stdin.close()
+            self._reaping = self._loop.create_task(
+                asyncio.to_thread(launch.reap, self._process, grace)
+            )

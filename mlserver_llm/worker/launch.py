@@ -1,10 +1,13 @@
 """Starts workers, and ends them together with whatever they started."""
 
+import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,6 +16,16 @@ from mlserver_llm.errors import LoadError
 
 Started = tuple["subprocess.Popen[bytes]", socket.socket]
 """A worker, and our end of its channel."""
+
+# multiprocessing's tracker outlives SIGTERM, to free the shared memory that the others leave.
+_TIDYING_SECONDS = 2
+_END_OWN_GROUP = f"""
+import os, signal, time
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+os.killpg(0, signal.SIGTERM)
+time.sleep({_TIDYING_SECONDS})
+os.killpg(0, signal.SIGKILL)
+"""
 
 
 def start_worker(config: EngineConfig) -> Started:
@@ -39,11 +52,29 @@ def start_rank(config: EngineConfig) -> Started:
 def end_worker() -> NoReturn:
     """Skips the interpreter's clean-up, which would only walk memory that is about to go."""
     try:
+        server_has_gone = select.select([0], [], [], 0.1)[0]
+        if server_has_gone and os.getpgrp() == os.getpid():
+            subprocess.Popen([sys.executable, "-I", "-S", "-c", _END_OWN_GROUP])
         sys.stdout.flush()
     finally:
-        if os.getpgrp() == os.getpid():
-            os.killpg(0, signal.SIGKILL)
         os._exit(0)
+
+
+def reap(worker: "subprocess.Popen[bytes]", grace: float) -> None:
+    """Also after a worker that has gone, since its ranks and its engine's processes may not."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        worker.wait(grace)
+    deadline = time.monotonic() + _TIDYING_SECONDS
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(worker.pid, signal.SIGTERM)
+        while time.monotonic() < deadline:
+            time.sleep(0.02)
+            worker.poll()
+            os.killpg(worker.pid, 0)
+        os.killpg(worker.pid, signal.SIGKILL)
+    worker.wait()
+    if worker.stdin:
+        worker.stdin.close()
 
 
 def _start(python: str, model: str, **options: Any) -> Started:

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 
-from mlserver_llm.contract import Event, Job, StreamingEngine
+from mlserver_llm.contract import Event, Job, Sampling, StreamingEngine
 from mlserver_llm.errors import EngineError, RequestError
 from mlserver_llm.worker import channel
 
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1
+_PROBE_SECONDS = 30
 
 
 async def serve(engine: StreamingEngine, server: channel.Link) -> None:
@@ -35,6 +37,9 @@ class _Jobs:
         self._engine, self._server = engine, server
         self._loop = asyncio.get_running_loop()
         self._unsent: list[Event] = []
+        self._last_event = 0.0
+        self._probing: asyncio.Task[None] | None = None
+        self._probe_ids = itertools.count(-1, -1)
         self.running: dict[int, asyncio.Task[None]] = {}
 
     async def take(self) -> None:
@@ -49,11 +54,23 @@ class _Jobs:
                         self.running[job.id] = asyncio.create_task(self._run(job))
                     elif task := self.running.pop(body, None):
                         task.cancel()
-                # With jobs open, only the engine's own events show that it still turns.
-                if not self.running:
-                    self._flush()
+                if not self.running and not self._probing:
+                    self._probing = asyncio.create_task(self._show_life())
         finally:
             self._loop.remove_reader(self._server.connection)
+            if self._probing:
+                self._probing.cancel()
+
+    async def _show_life(self) -> None:
+        """The server waits for a word after a cancel. A hung engine must not seem to give one."""
+        asked = self._loop.time()
+        # An unready model gets no requests, so nothing else would show that it has recovered.
+        while self._last_event < asked - _WATCH_SECONDS:
+            probe = Job(next(self._probe_ids), [0], Sampling(max_tokens=1))
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._run(probe), _PROBE_SECONDS)
+        self._probing = None
+        self._flush()
 
     async def _run(self, job: Job) -> None:
         try:
@@ -78,6 +95,7 @@ class _Jobs:
         if not self._unsent:
             self._loop.call_soon(self._flush)
         self._unsent.append(event)
+        self._last_event = self._loop.time()
 
     def _flush(self) -> None:
         events, self._unsent = self._unsent, []

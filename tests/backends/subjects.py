@@ -157,7 +157,9 @@ REAL = {
     "remote-vllm-serve": vllm_serve,
     "vllm": plain(real_vllm),
     "vllm-ngram": plain(
-        lambda kit: real_vllm(kit, ["min_p", "logit_bias"], speculative={"method": "ngram"})
+        lambda kit: real_vllm(
+            kit, ["min_p", "logit_bias", "min_tokens"], speculative={"method": "ngram"}
+        )
     ),
 }
 STAND_INS = {

@@ -66,6 +66,7 @@ def test_wf6af16_checks_the_gpu_before_anything_loads(ragged, monkeypatch, capab
     [
         ({"model_type": "gemma"}, "gemma"),
         ({"tie_word_embeddings": True}, "tied"),
+        ({"rms_norm_eps": 1e-6}, "epsilon"),
         ({"attention_bias": True}, "biases"),
         ({"head_dim": 128}, "attention heads"),
         ({"dtype": "bfloat16"}, "bfloat16"),

@@ -75,3 +75,8 @@ def test_int8_on_transformers_neuronx(vendor):
     (neuronx := vendor("neuronx", "neuron")).build(quantization="int8", dtype="bfloat16")
     [arguments] = neuronx.calls("LlamaForSampling")
     assert vars(arguments["neuron_config"].quant) == {"quant_dtype": "s8", "dequant_dtype": "bf16"}
+
+
+def test_a_keyword_that_the_library_would_pass_over_is_refused(neuron):
+    with pytest.raises(LoadError, match="`enable_buckets`"):
+        neuron.build(load_kwargs={"enable_buckets": True})

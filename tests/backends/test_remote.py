@@ -164,9 +164,15 @@ def test_each_failure_reaches_its_request_and_the_next_succeeds(load, ask, peer)
     assert summary(ask())[0] == "Hello"
 
 
+def test_a_servers_own_name_for_a_stop_is_one(load, ask, peer):
+    load().raise_for_status()
+    peer.replies = [(200, [choice("a", "eos_token")])]
+    assert summary(ask()) == ("a", "stop", 1)
+
+
 def test_readiness_follows_the_server(server, load, ask, peer):
     load().raise_for_status()
-    for health, ready in [(503, False), (200, True), (500, False), (404, True)]:
+    for health, ready in [(503, False), (200, True), (500, False), (302, True)]:
         peer.health = health
         wait_until(lambda ready=ready: server.is_ready("far") == ready, 20)
     peer.shutdown()
@@ -181,7 +187,9 @@ def test_the_key_comes_from_the_environment_and_stays_out_of_the_log(server, loa
     assert "MLSERVER_LLM_REMOTE_API_KEY" in load().text
     load(load_kwargs={"api_key_env": "KEY_FOR_TESTS"}).raise_for_status()
     assert summary(ask())[0] == "Hello"
-    assert "a-key" not in server.log
+    peer.replies = [(400, ["a-key is wrong"]), (401, ["a-key is wrong"])]
+    assert "a-key" not in ask().text + ask().text + server.log
+    assert "<key> is wrong" in server.log
 
 
 def test_the_model_is_chosen_by_name_among_several(load, ask, peer, wired):

@@ -70,6 +70,10 @@ def test_a_device_number_counts_among_the_visible_gpus(vllm, monkeypatch):
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5,6"
     with pytest.raises(LoadError, match="`device` is 'cuda:2'"):
         vllm.build(device="cuda:2")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    with pytest.raises(LoadError, match="2 are visible"):
+        vllm.build(device="cuda:2")
 
 
 @pytest.mark.parametrize(

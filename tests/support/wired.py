@@ -22,7 +22,7 @@ def save_wired(folder, noise=0.0):
     save_byte_tokenizer(folder)
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     sizes = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 128}
-    config = tiny_config("llama", max_position_embeddings=CONTEXT, **sizes)
+    config = tiny_config("llama", max_position_embeddings=CONTEXT, rms_norm_eps=1e-5, **sizes)
     model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
     own, other = torch.Generator().manual_seed(0), torch.Generator().manual_seed(1)
     for weight in model.parameters():

@@ -28,9 +28,10 @@ from mlserver_llm.weights.plan import stored_quantization
 logger = logging.getLogger(__name__)
 
 OWN_KEYWORD = "state_manager"
-_FAMILIES = ("llama", "mistral", "mixtral", "opt", "falcon", "phi", "phi3", "qwen2", "qwen2_moe")
+_FAMILIES = ("llama", "mistral", "mixtral", "opt", "phi", "phi3", "qwen2", "qwen2_moe")
 _HEAD_SIZES = (64, 80, 96, 128)
 _HEADS_PER_KEY = (1, 2, 4, 5, 6, 7, 8, 16, 29, 35, 36, 71)
+_EPSILON = 1e-5
 _DEFAULT_SEQS, _DEFAULT_BUDGET = 256, 768
 _LEAST_RESERVE = 1_000_000_000
 
@@ -102,9 +103,15 @@ def _check_model(config: EngineConfig, checkpoint: Checkpoint, model: Any) -> No
         raise Unsupported("it would unpickle ds_model_config.pkl, and `trust_remote_code` is false")
     if pretrained.rope_parameters(model).get("rope_type", "default") != "default":
         raise Unsupported("it can't scale rope")
-    if model.tie_word_embeddings and model.model_type not in ("qwen2", "opt"):
+    # For Qwen2 it ties them, but looks for them in every shard.
+    one_file = not checkpoint.read_json("model.safetensors.index.json")
+    ties = model.model_type == "opt" or (model.model_type == "qwen2" and one_file)
+    if model.tie_word_embeddings and not ties:
         raise Unsupported("the model's embeddings are tied")
-    if any(getattr(model, name, False) for name in ("attention_bias", "mlp_bias", "alibi")):
+    epsilon = getattr(model, "rms_norm_eps", None) or getattr(model, "layer_norm_eps", _EPSILON)
+    if epsilon != _EPSILON and not model.model_type.startswith("qwen2"):
+        raise Unsupported(f"its norms' epsilon is always {_EPSILON}, and the model's {epsilon}")
+    if any(getattr(model, name, False) for name in ("attention_bias", "mlp_bias")):
         raise Unsupported("the model has biases that it would drop")
     heads, size = model.num_attention_heads, _head_size(model)
     per_key = heads // (getattr(model, "num_key_value_heads", None) or heads)

@@ -43,10 +43,13 @@ def build(config: EngineConfig) -> Engine:
                 f"`speculative.model` has a vocabulary of {vocab_size(draft)} tokens, but the "
                 f"model has {size}; name a draft with the model's tokenizer."
             )
-        guesses = speculation.num_tokens
+        if (guesses := speculation.num_tokens) > shape.positions - 3:
+            raise LoadError("`speculative.num_tokens` leaves no room in `max_model_len`; lower it.")
+        # These describe the model's own weights.
+        shared = {k: v for k, v in config.load_kwargs.items() if not k.startswith("quantiz")}
         runner: SlotRunner = SpeculatingRunner(
             load(config, checkpoint, dataclasses.replace(shape, verified=guesses + 1)),
-            load(config, draft, shape),
+            load(dataclasses.replace(config, load_kwargs=shared), draft, shape),
             guesses,
             shape.positions,
         )

@@ -21,10 +21,12 @@ from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError, either
 from mlserver_llm.models.base import SlotModel
+from mlserver_llm.models.pretrained import load_config, rope_parameters
 
 LIBRARY = "transformers-neuronx"
 _AMP = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 _SMALLEST_BUCKET = 128
+_KEYWORDS = ("amp", "context_length_estimate", "context_unroll", "unroll", "neuron_config")
 
 
 def load(config: EngineConfig, checkpoint: Checkpoint, shape: Shape) -> SlotModel:
@@ -34,6 +36,12 @@ def load(config: EngineConfig, checkpoint: Checkpoint, shape: Shape) -> SlotMode
             f"{LIBRARY} can do this only for a model of type {either(families)}, which "
             f"{checkpoint.name!r} is not; install neuronx-distributed-inference instead."
         )
+    # It would take any other without a word.
+    for key in config.load_kwargs.keys() - _KEYWORDS:
+        raise LoadError(f"`load_kwargs` has `{key}`, but {LIBRARY} takes {either(_KEYWORDS)}.")
+    model_config = load_config(checkpoint, config.trust_remote_code)
+    if getattr(model_config, "rope_theta", 10_000) != rope_parameters(model_config)["rope_theta"]:
+        raise LoadError(f"{LIBRARY} would misread this model's rope; use it with transformers 4.")
     load_kwargs = dict(config.load_kwargs)
     tuning = load_kwargs.pop("neuron_config", None) or {}
     if fixed := tuning.keys() & {"on_device_generation", "continuous_batching", "quant"}:

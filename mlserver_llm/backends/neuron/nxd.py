@@ -1,5 +1,7 @@
 """NxD Inference, called step by step: its `generate` neither streams nor batches continuously."""
 
+import inspect
+import re
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
@@ -16,6 +18,7 @@ from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
 from mlserver_llm.models.base import SlotModel
+from mlserver_llm.models.pretrained import load_config
 
 LIBRARY = "neuronx-distributed-inference"
 # Each of these changes how it must be called, or keeps the logits from our sampler.
@@ -26,7 +29,7 @@ _NOT_SUPPORTED = {
 
 
 def load(config: EngineConfig, checkpoint: Checkpoint, shape: Shape) -> SlotModel:
-    family = checkpoint.read_config().get("model_type")
+    family = load_config(checkpoint, config.trust_remote_code).model_type
     if (model_class := MODEL_TYPES.get(family, {}).get("causal-lm")) is None:
         raise LoadError(f"{LIBRARY} has no {family} models; use another backend or model.")
     if config.quantization:
@@ -52,7 +55,7 @@ def load(config: EngineConfig, checkpoint: Checkpoint, shape: Shape) -> SlotMode
         config.load_kwargs,
     )
     path = str(checkpoint.folder)
-    neuron_config = model_class.get_neuron_config_cls()(**arguments)
+    neuron_config = _checked(model_class.get_neuron_config_cls(), arguments)
     model = model_class(
         path, model_class.get_config_cls()(neuron_config, load_config=load_pretrained_config(path))
     )
@@ -61,6 +64,14 @@ def load(config: EngineConfig, checkpoint: Checkpoint, shape: Shape) -> SlotMode
         compiled.save(model.compile)
     model.load(str(compiled.folder))
     return _Model(model)
+
+
+def _checked(config_class: type, arguments: dict[str, Any]) -> Any:
+    """It takes its keywords out of `**kwargs` by name, and only logs those that are left."""
+    source = "".join(inspect.getsource(one) for one in config_class.__mro__[:-1])
+    for key in arguments.keys() - set(re.findall(r"\w+", source)):
+        raise LoadError(f"`load_kwargs` has `{key}`, which {LIBRARY} lacks; remove it.")
+    return config_class(**arguments)
 
 
 class _Model:
@@ -90,5 +101,7 @@ class _Model:
             seq_ids=torch.tensor(slots),
             attention_mask=(torch.arange(max(seen)) < torch.tensor(seen).unsqueeze(1)).long(),
             position_ids=torch.tensor(at),
+            # Unused, but its default has a row for every slot, which fits no graph for a prompt.
+            sampling_params=torch.ones(len(slots), 3),
         ).logits
         return logits

@@ -61,7 +61,7 @@ class Connection:
 
     def __init__(self, url: str, options: Options) -> None:
         self._url, self._options = url, options
-        key = os.environ.get(options.api_key_env, "").strip()
+        self._key = key = os.environ.get(options.api_key_env, "").strip()
         self._session = aiohttp.ClientSession(
             headers={"Authorization": f"Bearer {key}"} if key else None,
             connector=aiohttp.TCPConnector(limit=0),
@@ -82,13 +82,13 @@ class Connection:
         try:
             async with await self._post(body) as response:
                 if response.status != 200:
-                    raise _failure(response.status, await response.read())
+                    raise _failure(response.status, await response.read(), self._key)
                 partial = b""
                 # Not by aiohttp's lines, which are shorter than vLLM's first for a long prompt.
                 async for data in response.content.iter_any():
                     *lines, partial = (partial + data).split(b"\n")
                     for line in lines:
-                        if chunk := _parse(line):
+                        if chunk := _parse(line, self._key):
                             yield chunk
         except NETWORK_ERRORS as error:
             logger.warning("A request to %s failed (%s)", self._url, summarise(error))
@@ -110,7 +110,7 @@ class Connection:
             return await self._post(body, tries - 1)
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse(line: bytes, key: str) -> dict[str, Any] | None:
     kind, _, data = line.partition(b":")
     if kind not in (b"data", b"error") or data.strip() in (b"", b"[DONE]"):
         return None
@@ -121,11 +121,11 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     if not isinstance(chunk, dict):
         raise EngineError("The remote server sent something other than a completion.")
     if kind == b"error" or chunk.get("error") or chunk.get("object") == "error":
-        raise _failure(None, data)
+        raise _failure(None, data, key)
     return chunk
 
 
-def _failure(status: int | None, body: bytes) -> RequestError:
+def _failure(status: int | None, body: bytes, key: str) -> RequestError:
     """Without a status, it came in a stream that had begun well."""
     message = body.decode(errors="replace")
     try:
@@ -135,7 +135,9 @@ def _failure(status: int | None, body: bytes) -> RequestError:
         message = error.get("message") or error.get("detail") or message
     except (ValueError, AttributeError):
         pass
-    message = " ".join(str(message).split())[:500]
+    # Some servers quote the key that they refuse.
+    message = str(message).replace(key, "<key>") if key else str(message)
+    message = " ".join(message.split())[:500]
     if status in (400, 413, 422):
         return InvalidRequest(f"The remote server refused the request: {message}")
     if status in (429, 503):

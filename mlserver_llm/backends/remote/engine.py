@@ -21,6 +21,8 @@ from mlserver_llm.errors import EngineError, LoadError, summarise
 _DEFAULT_SEQS = 256
 # Converters pad a vocabulary, or trim its padding.
 _VOCABULARY_SLACK = 1024
+# Any other finish reason is a server's own name for a stop, such as "eos_token".
+_GAVE_UP = ("abort", "error", "timeout", "cancelled")
 
 
 class RemoteEngine:
@@ -79,7 +81,8 @@ class RemoteEngine:
             status, _ = await self._connection.get(self._health_path)
         except NETWORK_ERRORS as error:
             return None if self._heard_lately else f"{self._url} is silent ({summarise(error)})"
-        if status in (404, 405) and self._health_path == "/health":
+        # A gateway may redirect or forbid a path that it doesn't know.
+        if 300 <= status < 500 and self._health_path == "/health":
             self._health_path = "/v1/models"
             return await self.trouble()
         return None if status == 200 else f"{self._url}{self._health_path} answers {status}."
@@ -126,7 +129,8 @@ class _Reader:
     def finish(self) -> Event:
         if self._reason is None:
             raise EngineError("The remote server's stream broke off.")
-        event = self._last or self._relay.end(self._reason)
+        known = self._reason in ("length", *_GAVE_UP)
+        event = self._last or self._relay.end(self._reason if known else "stop")
         return dataclasses.replace(event, cached_tokens=self._relay.cached_tokens or 0)
 
 

@@ -106,6 +106,7 @@ def _build_engine(
 
 
 def _prebuilt(config: EngineConfig, checkpoint: Checkpoint) -> Loaded:
+    checkpoint.fetch(["*.engine"])
     stated = checkpoint.read_config()
     built, model = stated["build_config"], stated["pretrained_config"]
     mapping, quantization = model.get("mapping") or {}, model.get("quantization") or {}

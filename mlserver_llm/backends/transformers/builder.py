@@ -162,7 +162,7 @@ class Builder:
     def _load(self) -> Any:
         swap = None
         if self._plan.is_ours:
-            if transformers.__version__.startswith("4."):
+            if pretrained.IS_VERSION_4:
                 raise LoadError(
                     f"{self._plan.description} quantization needs transformers 5 for a model that "
                     "the tuned runner doesn't take; upgrade, or name such an interpreter in "

@@ -17,6 +17,7 @@ from mlserver_llm.backends.common.vendor import keywords, unless
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError, suggest
+from mlserver_llm.models.pretrained import check_rope_is_read
 from mlserver_llm.weights.plan import stored_quantization
 
 _CACHE_DTYPES = {
@@ -26,6 +27,7 @@ _CACHE_DTYPES = {
     "k8v4": "turboquant_k8v4",
 }
 _FIT_TO_CACHE, _FITS_SINCE = -1, (0, 20)
+RELEASE = tuple(map(int, re.findall("[0-9]+", vllm.__version__)[:2]))
 
 
 def engine_arguments(config: EngineConfig) -> Any:
@@ -41,9 +43,8 @@ def engine_arguments(config: EngineConfig) -> Any:
             f"`load_kwargs` has `{key}`, which vLLM {vllm.__version__} lacks{suggest(key, known)}"
         )
 
-    release = tuple(map(int, re.findall("[0-9]+", vllm.__version__)[:2]))
     defaults: dict[str, Any] = {
-        "max_model_len": _FIT_TO_CACHE if release >= _FITS_SINCE else None,
+        "max_model_len": _FIT_TO_CACHE if RELEASE >= _FITS_SINCE else None,
         # The checkpoint's defaults arrive with each request.
         "generation_config": "vllm",
         "disable_log_stats": True,
@@ -58,6 +59,7 @@ def engine_arguments(config: EngineConfig) -> Any:
         blocks = -(-config.kv_tokens // size) + 1  # it keeps one for itself
 
     checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
+    check_rope_is_read(checkpoint)
     offline = config.hub_kwargs.get("local_files_only")
     asked = {
         # By name, so that each machine of a Ray cluster can fetch it.

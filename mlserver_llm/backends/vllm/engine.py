@@ -10,7 +10,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from mlserver_llm.backends.common.vendor import announce
-from mlserver_llm.backends.vllm.arguments import engine_arguments
+from mlserver_llm.backends.vllm.arguments import RELEASE, engine_arguments
 from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Logprob
 from mlserver_llm.engine.relay import Relay, to_logprob
 from mlserver_llm.errors import EngineError, InvalidRequest, LoadError, summarise
@@ -20,6 +20,8 @@ try:
 except ImportError:
     BadRequest = ValueError
 
+# While it speculates, it may drop these in silence.
+_LOST_TO_SPECULATION = ["min_p", "logit_bias"] + ["min_tokens"] * (RELEASE < (0, 33))
 _DEAD = "vLLM's engine has died; its own lines in the server's log say why. Load the model again."
 
 
@@ -39,8 +41,7 @@ class VllmEngine:
             model.max_model_len,
             model.get_vocab_size(),
             chosen.scheduler_config.max_num_seqs,
-            # While it speculates, 0.11.2 would drop these in silence.
-            unsupported_options=("min_p", "logit_bias") if chosen.speculative_config else (),
+            unsupported_options=_LOST_TO_SPECULATION if chosen.speculative_config else (),
         )
         announce(
             config,

@@ -48,9 +48,12 @@ class NeuronLlamaForCausalLM(torch.nn.Module):
         model = stand_in.load(self._path)
         self._rows = [stand_in.Row(model) for _ in range(self._config.batch_size)]
 
-    def forward(self, input_ids, seq_ids, attention_mask, position_ids):
+    def forward(self, input_ids, seq_ids, attention_mask, position_ids, sampling_params=None):
         config, slots, starts = self._config, seq_ids.tolist(), position_ids[:, 0].tolist()
         assert position_ids.max() < config.seq_len
+        # By default it has a row for each slot, and a traced graph takes one shape.
+        rows_given = config.batch_size if sampling_params is None else len(sampling_params)
+        assert rows_given == len(slots)
         if prompt := min(starts) == 0:
             assert len(slots) == config.ctx_batch_size
             assert config.is_continuous_batching or slots == [0]
