@@ -3,11 +3,15 @@
 Standard library only, so that a worker can run in any interpreter.
 """
 
+import json
+import re
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NoReturn, Protocol, runtime_checkable
+from typing import Any, Literal, NoReturn, Protocol, get_args, runtime_checkable
 
 FinishReason = Literal["stop", "length"]
+ConstraintKind = Literal["json", "regex", "choice"]
+CONSTRAINT_KINDS = get_args(ConstraintKind)
 IMPOSSIBLE = -9999.0
 """The lowest logprob: OpenAI's stand-in, since JSON has no infinity."""
 
@@ -80,6 +84,25 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Constraint:
+    """What the whole reply must match."""
+
+    kind: ConstraintKind
+    source: str
+    """A JSON schema, a regular expression, or a JSON list of the possible replies."""
+
+    @property
+    def regex(self) -> str:
+        """For any kind but `json`."""
+        if self.kind == "regex":
+            return self.source
+        # Not `re.escape`: other dialects refuse some of its escapes.
+        special = re.compile(r"[\x00-\x1f\\.^$|?*+()\[\]{}]")
+        choices = json.loads(self.source)
+        return "|".join(special.sub(lambda c: f"\\x{ord(c[0]):02x}", one) for one in choices)
+
+
+@dataclass(frozen=True)
 class Job:
     id: int
     prompt: Sequence[int]
@@ -87,6 +110,9 @@ class Job:
     eos_token_ids: Sequence[int] = ()
     generated: Sequence[int] = ()
     """Tokens from an earlier engine. They count toward the limits, and are not sent again."""
+    constraint: Constraint | None = None
+    markers: Sequence[str] = ()
+    """Special tokens that an engine which gives text must leave in it."""
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -137,6 +163,25 @@ class Capabilities:
     """False when the reply is a text of its own, as from an encoder-decoder."""
     unsupported_options: Sequence[str] = ()
     """Fields of `Sampling` that must keep their defaults, and perhaps `eos_token_id`."""
+    constraints: Sequence[str] = ()
+    """The kinds of `Constraint` that it takes."""
+    keeps_markers: bool = True
+
+
+class Guide(Protocol):
+    """One reply's place in its constraint."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing more may follow."""
+
+    @property
+    def error(self) -> str | None: ...
+
+    def allowed(self) -> bytearray:
+        """A byte for each token id, which is 0 unless the token may come next."""
+
+    def advance(self, token: int) -> None: ...
 
 
 class Engine(Protocol):
@@ -144,7 +189,7 @@ class Engine(Protocol):
 
     capabilities: Capabilities
 
-    def submit(self, job: Job) -> None: ...
+    def submit(self, job: Job, guide: Guide | None = None) -> None: ...
 
     def cancel(self, job_id: int) -> None:
         """Frees a job's work. The job may have ended already."""

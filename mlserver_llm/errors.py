@@ -20,6 +20,14 @@ class InvalidRequest(RequestError):
     """The request is wrong, and would fail again."""
 
 
+class ContextExceeded(InvalidRequest):
+    """The prompt is too long for the model."""
+
+
+class UnknownModel(RequestError):
+    """No loaded model has that name."""
+
+
 class Overloaded(RequestError):
     """The queue is full."""
 

@@ -8,21 +8,19 @@ from pathlib import Path
 
 from mlserver import MLModel, ModelSettings
 from mlserver.errors import MLServerError, ModelNotReady
-from mlserver.handlers import custom_handler
 from mlserver.types import InferenceRequest, InferenceResponse
-from starlette.requests import Request
-from starlette.responses import Response
 
 from mlserver_llm.errors import LoadError
 from mlserver_llm.generation.generator import Generator
-from mlserver_llm.protocols import openai, registry
+from mlserver_llm.protocols import registry
+from mlserver_llm.protocols.routes import Routes
 from mlserver_llm.protocols.v2 import V2
 from mlserver_llm.settings import Settings
 
 logger = logging.getLogger("mlserver.llm")
 
 
-class LLMRuntime(MLModel):
+class LLMRuntime(Routes, MLModel):
     """Serves a large language model, as `parameters.extra` of its settings describes."""
 
     def __init__(self, settings: ModelSettings) -> None:
@@ -78,14 +76,6 @@ class LLMRuntime(MLModel):
         async with aclosing(self._v2().infer_stream(payloads)) as chunks:
             async for chunk in chunks:
                 yield chunk
-
-    @custom_handler(rest_path="/v1/chat/completions")
-    async def _chat_completions(self, request: Request) -> Response:
-        return await openai.answer(request, openai.ChatCall)
-
-    @custom_handler(rest_path="/v1/completions")
-    async def _completions(self, request: Request) -> Response:
-        return await openai.answer(request, openai.CompletionCall)
 
     def _v2(self) -> V2:
         if self._generator is None:

@@ -3,8 +3,9 @@
 from typing import Annotated, Any
 
 from pydantic import AllowInfNan, BeforeValidator, ValidationError
+from pydantic_core import from_json
 
-from mlserver_llm.errors import shorten
+from mlserver_llm.errors import InvalidRequest, shorten
 
 
 def _refuse_boolean(value: Any) -> Any:
@@ -26,3 +27,27 @@ def describe(error: ValidationError) -> str:
         for problem in error.errors()[:3]
     ]
     return "; ".join(problems) + "."
+
+
+def texts(value: Any) -> list[str]:
+    """By hand, since pydantic would report a mistake once for each shape."""
+    rows = value if isinstance(value, list) else [value]
+    if not rows or not all(isinstance(row, str) for row in rows):
+        raise ValueError("Input should be a string, or a list of strings")
+    return rows
+
+
+def json_value(text: str, name: str) -> Any:
+    try:
+        return from_json(text)
+    except ValueError as error:
+        raise InvalidRequest(f"`{name}` is not valid JSON: {error}.") from None
+
+
+def json_object(given: Any, name: str) -> dict[str, Any]:
+    """gRPC and tensors can carry an object only as a string."""
+    if isinstance(given, str):
+        given = json_value(given or "{}", name)
+    if not isinstance(given, dict | None):
+        raise InvalidRequest(f"`{name}` must be an object, or a JSON string of one.")
+    return given or {}

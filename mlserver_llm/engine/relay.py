@@ -28,6 +28,14 @@ class Relay(Sequence):
             "seed": None if asked.seed is None else self.positive_seed,
         }
 
+    def constraint(self) -> dict[str, str]:
+        """As `json` or `regex`, the two keywords that most engines have. Empty if there is none."""
+        if (constraint := self.job.constraint) is None:
+            return {}
+        if constraint.kind == "json":
+            return {"json": constraint.source}
+        return {"regex": constraint.regex}
+
     def take(self, tokens: Iterable[int], logprobs: Iterable[Logprob] = ()) -> Iterator[Event]:
         """Drops whatever follows a stop id or the length limit."""
         for token, logprob in zip_longest(tokens, logprobs):

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,6 +23,7 @@ _LIKELY_NUCLEUS = 256
 def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """Takes float32 `[sequences, vocabulary]`, and overwrites it."""
     _adjust(logits, sequences)
+    _constrain(logits, sequences)
     tokens = _argmax(logits)
     peaks = logits.gather(1, tokens.unsqueeze(1))
     rows = [row for row, sequence in enumerate(sequences) if not sequence.job.sampling.is_greedy]
@@ -64,6 +66,19 @@ def _adjust(logits: Tensor, sequences: list[Sequence]) -> None:
     update(biases, torch.add)
     update(divisors, lambda x, penalty: torch.where(x > 0, x / penalty, x * penalty))
     update(costs, torch.sub)
+
+
+def _constrain(logits: Tensor, sequences: list[Sequence]) -> None:
+    width = logits.shape[1]
+    for row, sequence in enumerate(sequences):
+        if sequence.guide:
+            allowed = sequence.guide.allowed()[:width].ljust(width, b"\0")
+            barred = np.frombuffer(allowed, np.uint8) == 0
+            if logits.device.type == "cpu":
+                np.putmask(logits.numpy()[row], barred, -math.inf)
+            else:
+                mask = torch.from_numpy(barred).to(logits.device)
+                logits.select(0, row).masked_fill_(mask, -math.inf)
 
 
 def _draw(logits: Tensor, sequences: list[Sequence]) -> Tensor:

@@ -3,7 +3,7 @@
 import math
 import secrets
 
-from mlserver_llm.contract import Event, FinishReason, Job, Logprob
+from mlserver_llm.contract import Event, FinishReason, Guide, Job, Logprob
 
 NO_TOKEN = -1
 """What the sampler gives for a row whose logits are not finite."""
@@ -12,8 +12,9 @@ _NOT_FINITE = "The model gave no finite logits. If `dtype` is float16, try bfloa
 
 
 class Sequence:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, guide: Guide | None = None) -> None:
         self.job = job
+        self.guide = guide
         self.tokens = [*job.prompt, *job.generated]
         self.stop_ids = job.stop_ids
         self.seed = secrets.randbits(63) if job.sampling.seed is None else job.sampling.seed
@@ -56,12 +57,17 @@ class Sequence:
     def append(self, token: int, logprob: Logprob | None = None) -> Event:
         if self.job.sampling.max_tokens == 0:
             return Event(self.job.id, finish_reason="length")
+        if self.guide and token != NO_TOKEN and token not in self.stop_ids:
+            self.guide.advance(token)
+        if self.guide and self.guide.error:
+            return Event(self.job.id, error=self.guide.error, error_kind="InvalidRequest")
         if token == NO_TOKEN:
             return Event(self.job.id, error=_NOT_FINITE)
         self.tokens.append(token)
         self.suspect = False
         reason: FinishReason | None = None
-        if token in self.stop_ids and self.generated > self.job.sampling.min_tokens:
+        stops = token in self.stop_ids and self.generated > self.job.sampling.min_tokens
+        if stops or (self.guide and self.guide.complete):
             reason = "stop"
         elif self.generated >= self.job.sampling.max_tokens:
             reason = "length"

@@ -7,7 +7,7 @@ import threading
 
 from torch import Tensor
 
-from mlserver_llm.contract import Capabilities, Event, Job
+from mlserver_llm.contract import Capabilities, Event, Guide, Job
 from mlserver_llm.engine.logprobs import sample_with_logprobs
 from mlserver_llm.engine.sequence import Inquiry, Sequence
 from mlserver_llm.models.base import LoopingModel
@@ -31,8 +31,8 @@ class StaticBatchEngine:
         self._thread: threading.Thread | None = None
         self._inquiry = Inquiry()
 
-    def submit(self, job: Job) -> None:
-        self._open[job.id] = Sequence(job)
+    def submit(self, job: Job, guide: Guide | None = None) -> None:
+        self._open[job.id] = Sequence(job, guide)
 
     def cancel(self, job_id: int) -> None:
         self._open.pop(job_id, None)

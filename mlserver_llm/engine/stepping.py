@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from mlserver_llm.contract import Capabilities, Event, Job
+from mlserver_llm.contract import Capabilities, Event, Guide, Job
 from mlserver_llm.engine.blocks import BlockPool
 from mlserver_llm.engine.logprobs import sample_with_logprobs, score_prompts
 from mlserver_llm.engine.scheduler import Scheduler, Work
@@ -60,8 +60,8 @@ class SteppingEngine:
         self._sequences: dict[int, Sequence] = {}
         self._inquiry = Inquiry()
 
-    def submit(self, job: Job) -> None:
-        self._sequences[job.id] = sequence = Sequence(job)
+    def submit(self, job: Job, guide: Guide | None = None) -> None:
+        self._sequences[job.id] = sequence = Sequence(job, guide)
         self._scheduler.add(sequence)
 
     def cancel(self, job_id: int) -> None:

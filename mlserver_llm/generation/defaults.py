@@ -5,14 +5,16 @@ import logging
 from typing import Any
 
 from mlserver_llm.checkpoint import Checkpoint
-from mlserver_llm.contract import Capabilities, Sampling
-from mlserver_llm.errors import InvalidRequest, LoadError
+from mlserver_llm.contract import Capabilities, Constraint, Sampling
+from mlserver_llm.errors import ContextExceeded, InvalidRequest, LoadError
 from mlserver_llm.generation.options import ALIASES, NOT_SUPPORTED, Options, parse_options
 
 logger = logging.getLogger("mlserver.llm")
 
 _NEUTRAL = Sampling(max_tokens=0)
 _ALSO_NEUTRAL: dict[str, list[Any]] = {"top_k": [-1], "stop_token_ids": [[]], "logit_bias": [{}]}
+# These would turn off streaming, or change the shape of every reply.
+_NOT_FROM_CHECKPOINT = ("num_beams", "num_return_sequences", "length_penalty")
 _SAMPLING_FIELDS = {f.name for f in dataclasses.fields(Sampling)} & Options.model_fields.keys()
 
 
@@ -37,7 +39,8 @@ class Defaults:
         except InvalidRequest as error:
             raise LoadError(f"In `default_generate_kwargs`: {error}") from None
         self._levels = configured, self._read_checkpoint(checkpoint, tokenizer_eos)
-        logger.info("Request defaults: %s", _merge(*self._levels).model_dump(exclude_none=True))
+        stated = {name: value for name, value in _merge(*self._levels) if value is not None}
+        logger.info("Request defaults: %s", stated)
 
     def apply(
         self, options: Options, fallback_temperature: float, fallback_max_tokens: int | None = None
@@ -53,6 +56,13 @@ class Defaults:
             value, neutral = getattr(options, name, None), getattr(_NEUTRAL, name, None)
             if name != exempt and value not in (None, neutral, *_ALSO_NEUTRAL.get(name, ())):
                 raise InvalidRequest(f"This model's engine does not support `{name}`.")
+        if (options.num_beams or 1) > 1 and "logprobs" in self._capabilities.unsupported_options:
+            raise InvalidRequest("This model's engine does not support `num_beams`.")
+        asked = options.response_format
+        if isinstance(asked, Constraint) and asked.kind not in self._capabilities.constraints:
+            raise InvalidRequest(
+                f"This model's engine does not support a `response_format` of kind `{asked.kind}`."
+            )
         size = self._capabilities.vocab_size
         for name in ("logit_bias", "stop_token_ids", "eos_token_id"):
             if (highest := max(getattr(options, name) or [0])) >= size:
@@ -64,6 +74,14 @@ class Defaults:
         # Older files hold transformers' own default of 20.
         stated.pop("max_length", None)
         parts = []
+        for key in _NOT_FROM_CHECKPOINT:
+            if (value := stated.pop(key, 1)) not in (None, 1):
+                logger.warning(
+                    "The checkpoint's %s=%r is not applied; to have it, put it in "
+                    "`default_generate_kwargs`.",
+                    key,
+                    value,
+                )
         for key, value in stated.items():
             if key in Options.model_fields or key in ALIASES or key in NOT_SUPPORTED:
                 try:
@@ -85,13 +103,13 @@ def to_sampling(
 ) -> Sampling:
     if options.max_tokens == 0:
         if prompt_tokens > max_model_len:
-            raise InvalidRequest(
+            raise ContextExceeded(
                 f"The prompt has {prompt_tokens} tokens, more than the model's context of "
                 f"{max_model_len}; shorten the prompt."
             )
         return _NEUTRAL
     if prompt_tokens >= max_model_len:
-        raise InvalidRequest(
+        raise ContextExceeded(
             f"The prompt has {prompt_tokens} tokens, but the model's context of {max_model_len} "
             "must hold the reply too; shorten the prompt."
         )

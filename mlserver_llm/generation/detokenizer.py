@@ -15,8 +15,12 @@ class Detokenizer:
     A character whose bytes have not all arrived is held back, and dropped if they never do.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int] = (), shown: frozenset[int] = frozenset()
+    ) -> None:
+        """Special tokens have no text, but for those in `shown`."""
         self._tokenizer = tokenizer
+        self._shown = shown
         self._window: list[int] = []
         self._sent = 0  # characters of the window's text
         # The prompt's end decides whether the first token keeps its leading space.
@@ -26,7 +30,7 @@ class Detokenizer:
         self._boundary = len(self._window)  # where the last whole character ended
 
     def push(self, token: int) -> str:
-        if token in self._tokenizer.special_ids:
+        if token in self._tokenizer.special_ids and token not in self._shown:
             return ""
         self._window.append(token)
         text = self._tokenizer.decode(self._window)

@@ -1,11 +1,14 @@
 """Generation options, under OpenAI's names or transformers'."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from mlserver_llm.errors import InvalidRequest, shorten, suggest
+from mlserver_llm.generation.chat.tools import ToolChoice, Tools
+from mlserver_llm.generation.constraints import SHORT_FORMS, ResponseFormat, to_response_format
 from mlserver_llm.validation import Number, Whole, describe
 
 ALIASES = {
@@ -14,13 +17,12 @@ ALIASES = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
     "stop_sequences": "stop",
+    "num_return_sequences": "n",
+    **dict.fromkeys([*SHORT_FORMS, "structured_outputs"], "response_format"),
 }
 NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "n": (1,),
     "best_of": (1,),
-    "num_return_sequences": (1,),
-    "num_beams": (1,),
-    "length_penalty": (1,),
+    "early_stopping": (False,),
     "typical_p": (1,),
     "min_length": (0,),
     "no_repeat_ngram_size": (0,),
@@ -31,14 +33,17 @@ NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "echo": (False,),
     "suffix": ("",),
     "skip_special_tokens": (True,),
-    "response_format": ({"type": "text"},),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+    "verbosity": ("medium",),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
 }
 """Options that would change the answer, each with the values at which it doesn't."""
 _WITHOUT_EFFECT = frozenset(
     {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-    | {"stream", "stream_options", "parallel_tool_calls", "pad_token_id", "use_cache"}
+    | {"prompt_cache_retention", "prediction"}
+    | {"stream", "stream_options", "pad_token_id", "use_cache"}
 )
 
 _OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
@@ -74,19 +79,34 @@ class Options(BaseModel):
     eos_token_id: Annotated[list[TokenId], Field(max_length=1024), _OneOrMany] | None = None
     ignore_eos: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    n: Annotated[Whole, Field(ge=1, le=128)] | None = None
+    num_beams: Annotated[Whole, Field(ge=1, le=16)] | None = None
+    length_penalty: Annotated[Number, Field(ge=-10, le=10)] | None = None
+    response_format: ResponseFormat | None = None
+    tools: Tools | None = None
+    tool_choice: ToolChoice | None = None
+    parallel_tool_calls: bool | None = None
+    separate_reasoning: bool | None = None
+    reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
 
 
-def parse_options(given: Mapping[str, Any], echo: bool = False) -> Options:
+def parse_options(
+    given: Mapping[str, Any], echo: bool = False, aliases: Mapping[str, str] = ALIASES
+) -> Options:
     values: dict[str, Any] = {}
     spelt: dict[str, str] = {}
     for key, value in given.items():
-        name = ALIASES.get(key, key)
+        name = aliases.get(key, key)
         if value is None or name in _WITHOUT_EFFECT or value in NOT_SUPPORTED.get(name, ()):
             continue
+        if name == "best_of" and value == given.get("n"):
+            continue
+        if name == "response_format":
+            value = to_response_format(key, value)
         if name in NOT_SUPPORTED:
             raise InvalidRequest(f"The option `{key}` is not supported; leave it out.")
         if name not in Options.model_fields:
-            hint = suggest(key, [*Options.model_fields, *ALIASES])
+            hint = suggest(key, [*Options.model_fields, *aliases])
             raise InvalidRequest(f"Unknown option `{shorten(key)}`{hint}")
         if values.setdefault(name, value) != value and name in spelt:
             raise InvalidRequest(f"`{spelt[name]}` and `{key}` disagree; give only one.")
@@ -96,12 +116,10 @@ def parse_options(given: Mapping[str, Any], echo: bool = False) -> Options:
     except ValidationError as error:
         message = describe(error)
         for name, key in spelt.items():
-            message = message.replace(f"`{name}", f"`{key}")
+            message = re.sub(f"`{name}(?=[`.])", f"`{key}", message)
         raise InvalidRequest(f"Wrong option {message}") from None
     if options.max_tokens == 0 and not echo:
-        raise InvalidRequest(
-            f"`{spelt['max_tokens']}` must be at least 1, except with `echo` on /v1/completions."
-        )
+        raise InvalidRequest(f"`{spelt['max_tokens']}` must be at least 1, except with `echo`.")
     if options.max_tokens is not None and (options.min_tokens or 0) > options.max_tokens:
         raise InvalidRequest(f"`{spelt['min_tokens']}` is greater than `{spelt['max_tokens']}`.")
     return options

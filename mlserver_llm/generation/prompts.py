@@ -1,15 +1,23 @@
 """From a request to prompt ids, through the checkpoint's chat template or the settings' own."""
 
 import inspect
+import logging
+import re
+from collections.abc import Sequence
 from typing import Any
 
 import jinja2
 
-from mlserver_llm.errors import InvalidRequest, LoadError, shorten, summarise
+from mlserver_llm.errors import ContextExceeded, InvalidRequest, LoadError, shorten, summarise
+from mlserver_llm.generation.chat import formats, history
+from mlserver_llm.generation.chat.tools import Function, Tool
 from mlserver_llm.generation.request import Message, Request
 from mlserver_llm.generation.tokenizer import Tokenizer
 from mlserver_llm.settings import Settings
 
+logger = logging.getLogger("mlserver.llm")
+
+_GREETING = [{"role": "user", "content": "Hello"}]
 # A checkpoint's template may silently skip a message in any other role.
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
 
@@ -33,8 +41,21 @@ class Prompter:
             )
         if self._chats or self._template:
             self._check_template()
+        self._source = self._template or str(tokenizer.pretrained.chat_template or "")
+        self.format = formats.detect(self._source, self._chats and self._lists_tools())
+        self.may_reason = self.format is formats.HARMONY or "think>" in self._source
+        # The names in a `prompt_utils` template that are no attribute and no key.
+        self.template_inputs = frozenset(re.findall(r"(?<![\w.'\"])\w+", self._template or ""))
+        if self._chats:
+            logger.info("Tool calls are read as tool_format=%s", self.format.name)
 
-    def encode(self, request: Request, max_model_len: int) -> list[int]:
+    def encode(
+        self,
+        request: Request,
+        max_model_len: int,
+        tools: Sequence[Tool] = (),
+        reasoning_effort: str | None = None,
+    ) -> list[int]:
         prompt, variables = request.prompt, request.variables
         if isinstance(prompt, tuple):
             return list(prompt)
@@ -46,38 +67,44 @@ class Prompter:
             )
         if isinstance(prompt, list) and prompt and not self._chats:
             raise InvalidRequest("This model's `model_type` is 'completions': send a `prompt`.")
-        self._check_size(request, max_model_len)
+        listed = [tool.for_template() for tool in tools]
+        self._check_size(request, listed, max_model_len)
+        if request.options.reasoning_effort and (is_raw or "reasoning_effort" not in self._source):
+            raise InvalidRequest("`reasoning_effort` needs a chat template that reads it.")
         if prompt == "":
             raise InvalidRequest("The `prompt` is empty.")
 
         if isinstance(prompt, str) and is_raw:
             ids = self._tokenizer.encode(prompt, add_special_tokens=True)
         else:
-            text = self._render_request(prompt, request)
+            text = self._render_request(prompt, request, listed, reasoning_effort)
             # A checkpoint's template writes its own BOS; one from the settings may rely on ours.
             ids = self._tokenizer.encode(text, add_special_tokens=self._template is not None)
         if not ids:
             raise InvalidRequest("The `prompt` or `content` has no tokens.")
         return ids
 
-    def _check_size(self, request: Request, max_model_len: int) -> None:
+    def _check_size(self, request: Request, tools: list[Any], max_model_len: int) -> None:
         """Refuses, before the costly work, what can't fit even in the longest tokens."""
         if isinstance(request.prompt, list) and len(request.prompt) > max_model_len:
-            raise InvalidRequest(
+            raise ContextExceeded(
                 f"There are {len(request.prompt)} messages, more than the model's context of "
                 f"{max_model_len} tokens holds; send fewer."
             )
         characters = _characters(
-            [request.prompt, request.variables, request.options.chat_template_kwargs]
+            [request.prompt, request.variables, request.options.chat_template_kwargs, tools]
         )
         if characters > max_model_len * self._tokenizer.longest_token:
-            raise InvalidRequest(
+            raise ContextExceeded(
                 f"The prompt has {characters} characters, far more than the model's context of "
                 f"{max_model_len} tokens holds; shorten it."
             )
 
-    def _render_request(self, prompt: str | list[Message], request: Request) -> str:
-        variables = (request.options.chat_template_kwargs or {}) | request.variables
+    def _render_request(
+        self, prompt: str | list[Message], request: Request, tools: list[Any], effort: str | None
+    ) -> str:
+        variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
+        variables |= (request.options.chat_template_kwargs or {}) | request.variables
         if fixed := sorted(self._fixed & variables.keys()):
             raise InvalidRequest(f"A request can't set the template variable `{fixed[0]}`.")
         if isinstance(prompt, str):
@@ -87,14 +114,29 @@ class Prompter:
             messages = prompt
         if not messages and not request.variables:
             raise InvalidRequest("There are no messages: send `role` and `content`.")
-        messages = [self._for_template(message) for message in messages]
         try:
-            return self._render(messages, self._tokenizer.as_text(variables))
+            messages, tools = self._for_format(messages, self._tokenizer.as_text(tools))
+            return self._render(messages, self._tokenizer.as_text(variables), tools)
         except InvalidRequest:
             raise
         except Exception as error:
             reason = str(error) if isinstance(error, jinja2.TemplateError) else summarise(error)
             raise InvalidRequest(f"The chat template refused the messages: {reason}") from None
+
+    def _for_format(
+        self, messages: list[Message], tools: list[Any]
+    ) -> tuple[list[Message], list[Any]]:
+        """The messages and the tools that the template gets."""
+        is_generic = self.format is formats.GENERIC
+        if is_generic and not tools:
+            has_calls = any(message.get("tool_calls") for message in messages)
+            # A template of an unknown format that reads calls gets them as they came.
+            if not has_calls or "tool_calls" in self._source:
+                return list(map(self._for_template, messages)), []
+        messages = [self._for_template(history.with_read_calls(message)) for message in messages]
+        if is_generic:
+            return history.as_plain_turns(messages, tools), []
+        return history.for_own_format(messages, self.format), tools
 
     def _for_template(self, message: Message) -> Message:
         role = "system" if message["role"] == "developer" else message["role"]
@@ -109,13 +151,23 @@ class Prompter:
             )
         return hidden
 
-    def _render(self, messages: list[Message], variables: dict[str, Any]) -> str:
+    def _lists_tools(self) -> bool:
+        probe = Tool(function=Function(name="probe_of_the_template")).for_template()
+        try:
+            return "probe_of_the_template" in self._render(_GREETING, {}, [probe])
+        except Exception:
+            return False
+
+    def _render(
+        self, messages: list[Message], variables: dict[str, Any], tools: list[Any] | None = None
+    ) -> str:
         variables = self._variables | variables
         if clashes := sorted(self._reserved & variables.keys()):
             raise InvalidRequest(f"`{clashes[0]}` can't be the name of a template variable.")
         # transformers runs every template in Jinja's immutable sandbox.
         [text] = self._tokenizer.pretrained.apply_chat_template(
             [messages],
+            tools=tools or None,
             chat_template=self._template,
             add_generation_prompt=True,
             tokenize=False,
@@ -125,7 +177,7 @@ class Prompter:
 
     def _check_template(self) -> None:
         try:
-            self._render([{"role": "user", "content": "Hello"}], {})
+            self._render(_GREETING, {})
         except jinja2.TemplateSyntaxError as error:
             raise LoadError(
                 f"The chat template has a mistake on line {error.lineno}: {error.message}"

@@ -1,12 +1,12 @@
 """What every wire format is turned into, and what it gets back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from mlserver_llm.contract import FinishReason
 from mlserver_llm.generation.options import Options
 
+Reason = Literal["stop", "length", "tool_calls"]
 Message = dict[str, Any]
 """`role` and `content`, both strings, and whatever else a template may read."""
 
@@ -22,6 +22,7 @@ class Request:
     """For when neither the request, the settings nor the checkpoint has a say."""
     fallback_max_tokens: int | None = None
     """For when neither the request nor the settings limit the reply."""
+    fallback_separate_reasoning: bool = False
     echo: bool = False
     """Whether the reply begins with the prompt."""
     logprobs: int | None = None
@@ -30,10 +31,12 @@ class Request:
 
 @dataclass(frozen=True)
 class Finish:
-    reason: FinishReason
+    reason: Reason
     prompt_tokens: int
+    """0 for all but a prompt's first choice, as is `cached_tokens`."""
     completion_tokens: int
     cached_tokens: int
+    at_stop_string: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +53,7 @@ class Alternative:
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    id: int
     text: str
     """What it adds to the reply, which may be nothing."""
     offset: int
@@ -60,9 +64,40 @@ class Token:
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """More of a tool call. Its first part has the name and the id."""
+
+    index: int
+    arguments: str
+    name: str | None = None
+    id: str | None = None
+
+
+@dataclass(frozen=True)
 class Delta:
     text: str
     finish: Finish | None = None
     """Set on the last one."""
     tokens: Sequence[Token] = ()
-    """If logprobs were asked for. They join up to `text`."""
+    """If logprobs were asked for. They join up to `text`, unless there is reasoning or a call."""
+    reasoning: str = ""
+    calls: Sequence[CallDelta] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or self.tokens or self.reasoning or self.calls)
+
+
+def join(deltas: Sequence[Delta]) -> Delta:
+    """A whole reply, from all its deltas."""
+    parts: dict[int, list[CallDelta]] = {}
+    for delta in deltas:
+        for call in delta.calls:
+            parts.setdefault(call.index, []).append(call)
+    return Delta(
+        "".join(delta.text for delta in deltas),
+        deltas[-1].finish,
+        [token for delta in deltas for token in delta.tokens],
+        "".join(delta.reasoning for delta in deltas),
+        [replace(own[0], arguments="".join(c.arguments for c in own)) for own in parts.values()],
+    )

@@ -82,6 +82,11 @@ class Tokenizer:
         text: str = self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
         return text
 
+    def special(self, markers: Sequence[str]) -> dict[int, str]:
+        """Those of them that are special tokens, by id."""
+        ids = {self._markers.get(marker, -1): marker for marker in markers}
+        return {token: marker for token, marker in ids.items() if token in self.special_ids}
+
     def as_reply(self, text: str) -> str:
         """As `as_text`, but markers that a reply shows, such as `</think>`, stay markers."""
 

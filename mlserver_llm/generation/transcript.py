@@ -38,9 +38,10 @@ class Transcript:
             token, piece, entry = self._held.popleft()
             text = piece[: self._cleared - self._sent]
             if entry is None:
-                tokens.append(Token(text, self._sent))
+                tokens.append(Token(token, text, self._sent))
             else:
-                tokens.append(Token(text, self._sent, entry.logprob, self._top(token, text, entry)))
+                top = self._top(token, text, entry)
+                tokens.append(Token(token, text, self._sent, entry.logprob, top))
             self._sent += len(text)
         return tokens
 

@@ -1,17 +1,41 @@
 """What a client is told when its request fails."""
 
 import logging
+from dataclasses import dataclass
 
-from mlserver_llm.errors import InvalidRequest, Overloaded, RequestError, TimedOut
+from mlserver_llm.errors import (
+    ContextExceeded,
+    InvalidRequest,
+    Overloaded,
+    RequestError,
+    TimedOut,
+    UnknownModel,
+)
 
 logger = logging.getLogger("mlserver.llm")
 
+_KINDS: dict[type[RequestError], tuple[int, str | None]] = {
+    ContextExceeded: (400, "context_length_exceeded"),
+    InvalidRequest: (400, None),
+    UnknownModel: (404, "model_not_found"),
+    # Not 504: Seldon Core 2 would run the request again, five times.
+    TimedOut: (408, None),
+    Overloaded: (429, "rate_limit_exceeded"),
+}
 
-def explain(error: Exception, invalid_status: int) -> tuple[int, str]:
-    """An HTTP status and a message. A fault of ours is logged, and its detail kept back."""
+
+@dataclass(frozen=True)
+class Failure:
+    status: int
+    message: str
+    code: str | None = None
+    """OpenAI's name for the cause, which clients act on."""
+
+
+def explain(error: Exception) -> Failure:
+    """A fault of ours is logged, and its detail kept back."""
     if not isinstance(error, RequestError):
         logger.error("A request failed unexpectedly.", exc_info=error)
-        return 500, "Internal error; see the server's log."
-    # Not 504 for a timeout: Seldon Core 2 would run the request again, five times.
-    statuses = {InvalidRequest: invalid_status, Overloaded: 429, TimedOut: 408}
-    return statuses.get(type(error), 500), str(error)
+        return Failure(500, "Internal error; see the server's log.")
+    status, code = _KINDS.get(type(error), (500, None))
+    return Failure(status, str(error), code)

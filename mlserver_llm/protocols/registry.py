@@ -1,5 +1,6 @@
 """The loaded models, by name. MLServer sends a custom route's calls to just one of them."""
 
+from mlserver_llm.errors import InvalidRequest, UnknownModel, shorten
 from mlserver_llm.generation.generator import Generator
 
 # A reload adds the new model before it removes the old, so a name can be here twice.
@@ -18,6 +19,21 @@ def models() -> dict[str, Generator]:
     """For each name, the version that v2 serves by default, as loaded last."""
     oldest_first = sorted(_loaded, key=lambda entry: _recency(entry[1]))
     return {name: generator for name, _, generator in oldest_first}
+
+
+def find(name: str | None) -> tuple[str, Generator]:
+    """Without a name, the only model."""
+    loaded = models()
+    if not name and len(loaded) > 1:
+        raise InvalidRequest(f"`model` must name one of the loaded models: {sorted(loaded)}.")
+    name = name or next(iter(loaded), "")
+    if name not in loaded:
+        raise UnknownModel(f"`model` {shorten(name)!r} is not loaded; these are: {sorted(loaded)}.")
+    return name, loaded[name]
+
+
+def all_ready() -> bool:
+    return bool(_loaded) and all(generator.healthy for generator in models().values())
 
 
 def _recency(version: str | None) -> tuple[int, int, str]:

@@ -1,11 +1,12 @@
-"""A call with several prompts: one row for each, all refused or run together."""
+"""A call has a row for each choice of each prompt. They are all refused or run together."""
 
 import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from mlserver_llm.generation.generator import Generator, Prepared
-from mlserver_llm.generation.request import Delta
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.preparation import Prepared
+from mlserver_llm.generation.request import Delta, join
 
 Rounds = AsyncGenerator[dict[int, Delta], None]
 """Each round has the deltas of the rows with news."""
@@ -18,15 +19,12 @@ async def collect_rows(generator: Generator, rows: list[Prepared]) -> list[Delta
         async for deltas in rounds:
             for row, delta in deltas.items():
                 parts[row].append(delta)
-    return [
-        Delta("".join(d.text for d in own), own[-1].finish, [t for d in own for t in d.tokens])
-        for own in parts
-    ]
+    return list(map(join, parts))
 
 
 def stream_rows(generator: Generator, rows: list[Prepared]) -> Rounds:
-    """As `interleave`, but a lone row is spared a task for each token."""
-    return _alone(generator, rows[0]) if len(rows) == 1 else interleave(generator, rows)
+    """As `_interleave`, but a lone row is spared a task for each token."""
+    return _alone(generator, rows[0]) if len(rows) == 1 else _interleave(generator, rows)
 
 
 async def _alone(generator: Generator, row: Prepared) -> Rounds:
@@ -35,7 +33,7 @@ async def _alone(generator: Generator, row: Prepared) -> Rounds:
             yield {0: delta}
 
 
-async def interleave(generator: Generator, rows: list[Prepared]) -> Rounds:
+async def _interleave(generator: Generator, rows: list[Prepared]) -> Rounds:
     """Closing it cancels every row."""
     streams = [generator.stream(row) for row in rows]
     reads = {asyncio.ensure_future(anext(stream)): row for row, stream in enumerate(streams)}

@@ -10,7 +10,15 @@ import socket
 import threading
 from typing import Any
 
-from mlserver_llm.contract import EngineConfig, Event, Job, Logprob, Sampling, Speculation
+from mlserver_llm.contract import (
+    Constraint,
+    EngineConfig,
+    Event,
+    Job,
+    Logprob,
+    Sampling,
+    Speculation,
+)
 
 
 def encode(kind: str, body: Any) -> bytes:
@@ -65,6 +73,8 @@ def to_config(fields: dict[str, Any]) -> EngineConfig:
 
 
 def to_job(fields: dict[str, Any]) -> Job:
+    if fields["constraint"]:
+        fields["constraint"] = Constraint(**fields["constraint"])
     return Job(**{**fields, "sampling": Sampling(**fields["sampling"])})
 
 

@@ -62,14 +62,18 @@ class Worker(asyncio.Protocol):
         self._transport.write(channel.encode("load", self._config))
         return await self._loaded
 
-    async def run(self, job: Job) -> AsyncGenerator[list[Event], None]:
+    def deadline(self) -> float:
+        """For a request that begins now, and for each of its jobs."""
+        return self._loop.time() + self._request_timeout_s
+
+    async def run(self, job: Job, deadline: float) -> AsyncGenerator[list[Event], None]:
         """Yields all the events since the last read. Closing it cancels the job."""
         self.check_running()
         timeout = TimedOut(
             f"The request exceeded `request_timeout_s` ({self._request_timeout_s:g})."
         )
         mailbox = self._mailboxes[job.id] = _Mailbox(
-            self._loop.call_later(self._request_timeout_s, self._abandon, job.id, timeout)
+            self._loop.call_at(deadline, self._abandon, job.id, timeout)
         )
         self._send("submit", job)
         try:

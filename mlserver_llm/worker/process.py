@@ -11,6 +11,7 @@ import time
 
 from mlserver_llm.backends import build_engine, catalog
 from mlserver_llm.contract import Engine, Ranks, StreamingEngine
+from mlserver_llm.engine.constraining import with_constraints
 from mlserver_llm.errors import LoadError, summarise
 from mlserver_llm.worker import channel, launch, ranks, streams
 
@@ -83,6 +84,8 @@ def _load(server: channel.Link) -> Engine | StreamingEngine | None:
         elif catalog.BACKENDS[config.backend].uses_ranks:
             team = ranks.Leader(server, config)
         engine = build_engine(config, team)
+        if not isinstance(engine, StreamingEngine):
+            engine = with_constraints(engine, config)
     except LoadError as error:
         server.send("failed", str(error))
         return None

@@ -13,6 +13,7 @@ from tests.support.models import SMOL, change_config, save_byte_tokenizer
 from tests.support.wired import CONTEXT, POISON
 
 PLACES = 3
+CONSTRAINTS = ("json", "regex", "choice")
 
 
 @dataclass
@@ -60,7 +61,8 @@ def ragged(kit, **settings):
 
 
 def tensorrt(kit, says, **settings):
-    refuses = ["logit_bias", "logprobs", "echo"]
+    refuses = ["logit_bias", "logprobs", "echo", "num_beams"]
+    refuses += [] if "load_kwargs" in settings else CONSTRAINTS
     return kit.local("tensorrt_llm", says, refuses, "tensorrt_llm", **settings)
 
 
@@ -92,6 +94,7 @@ def save_converted(folder, weights, gpus):
 
 def deepgpu(kit, **settings):
     refuses = ["seed", "logit_bias", "logprobs", "echo", "ignore_eos", "eos_token_id", "min_p"]
+    refuses += ["num_beams", *CONSTRAINTS]
     return kit.local("deepgpu", "precision=", refuses, "deepgpu", max_model_len=CONTEXT, **settings)
 
 
@@ -106,6 +109,7 @@ def llama_server(kit):
     with peers.running(command, kit.scratch / "log") as url:
         settings = {"model": str(folder), "url": url, "max_num_seqs": PLACES}
         refuses = {"logprobs", "echo", "min_tokens", "stop_token_ids", "eos_token_id"}
+        refuses |= {"num_beams", "regex"}
         yield Subject("remote", settings, "server=llamacpp", {"prompt": [49159]}, False, refuses)
 
 
@@ -169,7 +173,9 @@ STAND_INS = {
     "ragged-2-ranks": lambda kit: Subject(
         **vars(ragged(kit, tensor_parallel_size=2)) | {"fault": None}
     ),
-    "tensorrt": lambda kit: tensorrt(kit, "engine=pytorch"),
+    "tensorrt": lambda kit: tensorrt(
+        kit, "engine=pytorch", load_kwargs={"guided_decoding_backend": "xgrammar"}
+    ),
     "tensorrt-prebuilt": lambda kit: tensorrt(
         kit, "engine=prebuilt", **save_engine(kit.scratch / "engine", kit.wired)
     ),

@@ -3,6 +3,7 @@
 It asks of a real model only that it can chat, and that it goes on repeating a repeated phrase.
 """
 
+import json
 import math
 import re
 import time
@@ -13,7 +14,7 @@ import httpx
 import pytest
 import transformers
 
-from tests.backends.subjects import SUBJECTS, Kit
+from tests.backends.subjects import CONSTRAINTS, SUBJECTS, Kit
 from tests.support.models import greedy_by_transformers
 from tests.support.server import (
     chat,
@@ -56,7 +57,7 @@ class Client:
 
     def skip_if_refused(self, response, options):
         """A refusal must name the option, and be one that the backend is known for."""
-        named = [name for name in options if f"`{name}`" in response.text]
+        named = [name for name in (*options, *CONSTRAINTS) if f"`{name}`" in response.text]
         allowed = self.subject.refuses
         if response.status_code == 400 and named and (allowed is None or allowed & set(named)):
             raise Refused
@@ -187,6 +188,41 @@ def check_scoring(client, tokenizer, option):
     assert scores[-len(generated) :] == pytest.approx(generated, abs=0.1)
 
 
+def check_schema(client, _, option):
+    fields = {"size": {"enum": ["S", "M"]}, "ripe": {"type": "boolean"}}
+    schema = {"properties": fields, "required": list(fields), "additionalProperties": False}
+    asked = {"type": "json_schema", "json_schema": {"schema": {"type": "object", **schema}}}
+    reply = client.complete(max_tokens=200, response_format=asked)
+    size, ripe = json.loads(reply["text"]).values()
+    assert (size in "SM", type(ripe), reply["finish_reason"]) == (True, bool, "stop")
+
+
+def check_regex(client, _, option):
+    pattern = "[0-9]{3}-[A-Z]{2}"
+    reply = client.complete(response_format={"type": "regex", "regex": pattern})
+    assert re.fullmatch(pattern, reply["text"])
+    assert reply["finish_reason"] == "stop"
+
+
+def check_choice(client, _, option):
+    choices = ['"Été" (a|b)', "C++ \\ 1.5"]
+    asked = {"type": "choice", "choice": choices}
+    assert client.text(max_tokens=40, response_format=asked) in choices
+
+
+def check_several(client, _, option):
+    reply = client.post(n=2).json()
+    assert [choice["text"] for choice in reply["choices"]] == [client.text()] * 2
+
+
+def check_beams(client, _, option):
+    def total(**options):
+        return sum(client.complete("x", max_tokens=2, **options)["logprobs"]["token_logprobs"])
+
+    client.complete(max_tokens=1, num_beams=2)
+    assert total(num_beams=2, logprobs=0) >= total(logprobs=0) - 0.01
+
+
 OPTIONS = {
     "stop_token_ids": check_stop_ids,
     "eos_token_id": check_stop_ids,
@@ -199,6 +235,11 @@ OPTIONS = {
     "logit_bias": check_bias,
     "logprobs": check_logprobs,
     "echo": check_scoring,
+    "json": check_schema,
+    "regex": check_regex,
+    "choice": check_choice,
+    "n": check_several,
+    "num_beams": check_beams,
 }
 
 

@@ -115,7 +115,7 @@ def test_a_prompt_just_under_at_and_over_the_context(defaults):
         {"stop_token_ids": [-1]},
         {"stop_token_ids": [50]},
         {"ignore_eos": "perhaps"},
-        {"n": 2},
+        {"n": 0},
         {"logprobs": True},
         {"response_format": {"type": "json_object"}},
         {"temprature": 1},
@@ -135,7 +135,7 @@ def test_neutral_and_harmless_options_pass(defaults):
 def test_what_an_engine_cannot_honour_is_refused_or_warned_of(defaults, caplog):
     limited = defaults(checkpoint={"min_p": 0.1, "num_beams": 4}, unsupported=["min_p"])
     assert "min_p=0.1 can't be honoured" in caplog.text
-    assert "num_beams=4 can't be honoured" in caplog.text
+    assert "num_beams=4 is not applied" in caplog.text
     assert resolve(limited, {}).min_p == resolve(limited, {"min_p": 0}).min_p == 0
     with pytest.raises(InvalidRequest, match="does not support `min_p`"):
         resolve(limited, {"min_p": 0.1})

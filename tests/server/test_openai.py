@@ -80,7 +80,7 @@ def test_text_parts_and_null_content_render_as_plain_strings(create):
         ({"content": [{"type": "image_url", "image_url": {}}]}, "image_url"),
         ({"content": "a" * 300, "model": "tiny"}, "318 tokens"),
         ({"temperature": -1}, "`temperature`"),
-        ({"n": 2}, "`n`"),
+        ({"n": 0}, "`n`"),
         ({"top_logprobs": 2}, "`top_logprobs`"),
         ({"max_tokens": 0}, "`max_tokens`"),
     ],

@@ -104,7 +104,7 @@ def test_the_generate_runner_gives_logprobs_of_its_own_tokens(create):
     [
         *(({"prompt": p}, "`prompt`") for p in (None, "", [], [[]], ["a", ""], ["a", 1], [-1])),
         ({"prompt": [True]}, "`prompt`"),
-        ({"prompt": ["a"] * 2000}, "`prompt` has 2000 rows"),
+        ({"prompt": ["a"] * 2000}, "come to 2000 rows"),
         ({"prompt": [[5], [259]]}, "token 259"),
         ({"prompt": [5] * 256}, "256 tokens"),
         ({"prompt": [5] * 257, "echo": True, "max_tokens": 0}, "257 tokens"),
@@ -113,7 +113,7 @@ def test_the_generate_runner_gives_logprobs_of_its_own_tokens(create):
         *(({"logprobs": value}, "`logprobs`") for value in (-1, 21, True)),
         ({"suffix": "a"}, "`suffix`"),
         ({"best_of": 2}, "`best_of`"),
-        ({"n": 2}, "`n`"),
+        ({"n": 0}, "`n`"),
         ({"model": "t5", "prompt": [5], "echo": True, "logprobs": 0}, "`echo` or `logprobs`"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

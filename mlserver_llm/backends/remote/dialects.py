@@ -3,10 +3,12 @@
 Every value is sent, since each server has defaults of its own.
 """
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from mlserver_llm.contract import CONSTRAINT_KINDS, Constraint
 from mlserver_llm.engine.relay import Relay
 
 _PENALTY_WINDOW = 64  # llama-server's own
@@ -16,6 +18,8 @@ _PENALTY_WINDOW = 64  # llama-server's own
 class Dialect:
     options: Callable[[Relay], dict[str, Any]]
     unsupported: Sequence[str]
+    constraints: Sequence[str] = ()
+    keeps_markers: bool = True
 
 
 def _common_extras(relay: Relay) -> dict[str, Any]:
@@ -27,6 +31,7 @@ def _common_extras(relay: Relay) -> dict[str, Any]:
         "min_tokens": relay.least_left,
         "ignore_eos": asked.ignore_eos,
         "stop_token_ids": sorted(relay.stop_ids),
+        "skip_special_tokens": False if relay.job.markers else None,
     }
 
 
@@ -37,12 +42,15 @@ def _vllm(relay: Relay) -> dict[str, Any]:
         "return_token_ids": True,
         "logprobs": relay.job.sampling.logprobs,
         "return_tokens_as_token_ids": True,
+        "structured_outputs": relay.constraint() or None,
     }
 
 
 def _sglang(relay: Relay) -> dict[str, Any]:
     return _common_extras(relay) | {
         "top_k": relay.job.sampling.top_k or -1,
+        "json_schema": relay.constraint().get("json"),
+        "regex": relay.constraint().get("regex"),
         "return_token_ids": True,
         "stream_options": {"include_usage": True, "continuous_usage_stats": True},
     }
@@ -69,7 +77,19 @@ def _llamacpp(relay: Relay) -> dict[str, Any]:
         "ignore_eos": asked.ignore_eos,
         # Its only count in mid-stream: a token that ends inside a character has no chunk.
         "timings_per_token": True,
+        "preserved_tokens": list(relay.job.markers) or None,
+        **_llamacpp_constraint(relay.job.constraint),
     }
+
+
+def _llamacpp_constraint(constraint: Constraint | None) -> dict[str, Any]:
+    if constraint is None:
+        return {}
+    source = json.loads(constraint.source)
+    if constraint.kind == "json":
+        return {"json_schema": source}
+    literals = ("".join(f"\\U{ord(letter):08X}" for letter in choice) for choice in source)
+    return {"grammar": "root ::= " + " | ".join(f'"{literal}"' for literal in literals)}
 
 
 _BY_TEXT = ("logprobs", "prompt_logprobs", "eos_token_id")
@@ -77,10 +97,10 @@ _BEYOND_OPENAI = ("top_k", "min_p", "repetition_penalty", "ignore_eos")
 _BY_ID = ("min_tokens", "stop_token_ids")
 
 DIALECTS = {
-    "vllm": Dialect(_vllm, ("prompt_logprobs",)),
-    "sglang": Dialect(_sglang, (*_BY_TEXT, "seed")),
+    "vllm": Dialect(_vllm, ("prompt_logprobs",), CONSTRAINT_KINDS),
+    "sglang": Dialect(_sglang, (*_BY_TEXT, "seed"), CONSTRAINT_KINDS),
     "tensorrt_llm": Dialect(_tensorrt_llm, (*_BY_TEXT, "logit_bias")),
-    "llamacpp": Dialect(_llamacpp, (*_BY_TEXT, *_BY_ID)),
-    "openai": Dialect(lambda _: {}, (*_BY_TEXT, *_BY_ID, *_BEYOND_OPENAI)),
+    "llamacpp": Dialect(_llamacpp, (*_BY_TEXT, *_BY_ID), ("json", "choice")),
+    "openai": Dialect(lambda _: {}, (*_BY_TEXT, *_BY_ID, *_BEYOND_OPENAI), keeps_markers=False),
 }
 """By the `owned_by` that each gives its models."""

@@ -43,6 +43,8 @@ class RemoteEngine:
             size,
             config.max_num_seqs or _DEFAULT_SEQS,
             unsupported_options=self._dialect.unsupported,
+            constraints=self._dialect.constraints,
+            keeps_markers=self._dialect.keeps_markers,
         )
         self._places = asyncio.Semaphore(self.capabilities.max_num_seqs)
         self._health_path = "/health"

@@ -4,11 +4,11 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import tensorrt_llm
-from tensorrt_llm.llmapi import SamplingParams
+from tensorrt_llm.llmapi import GuidedDecodingParams, SamplingParams
 
 from mlserver_llm.backends.common.vendor import announce
 from mlserver_llm.backends.tensorrt_llm.loading import Loaded
-from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job
+from mlserver_llm.contract import CONSTRAINT_KINDS, Capabilities, EngineConfig, Event, Job
 from mlserver_llm.engine.relay import Relay
 from mlserver_llm.errors import EngineError, InvalidRequest
 
@@ -22,7 +22,14 @@ class TensorRtEngine:
         self._llm = loaded.llm
         self._dead = False
         self.capabilities = Capabilities(
-            loaded.context, loaded.vocab_size, loaded.seqs, unsupported_options=_UNSUPPORTED
+            loaded.context,
+            loaded.vocab_size,
+            loaded.seqs,
+            unsupported_options=_UNSUPPORTED,
+            # Without such a backend, it ignores a constraint in silence.
+            constraints=CONSTRAINT_KINDS
+            if config.load_kwargs.get("guided_decoding_backend")
+            else (),
         )
         announce(config, self.capabilities, version=tensorrt_llm.__version__, engine=loaded.kind)
 
@@ -69,7 +76,7 @@ class TensorRtEngine:
 
 def _sampling(relay: Relay, ends: list[int]) -> Any:
     asked = relay.job.sampling
-    greedy = asked.is_greedy
+    greedy, constraint = asked.is_greedy, relay.constraint()
     return SamplingParams(
         end_id=ends[0] if ends else 0,  # required, as it has no tokenizer
         ignore_eos=not ends,
@@ -84,6 +91,7 @@ def _sampling(relay: Relay, ends: list[int]) -> Any:
         repetition_penalty=asked.repetition_penalty,
         presence_penalty=asked.presence_penalty,
         frequency_penalty=asked.frequency_penalty,
+        guided_decoding=GuidedDecodingParams(**constraint) if constraint else None,
         include_stop_str_in_output=True,
         detokenize=False,
     )

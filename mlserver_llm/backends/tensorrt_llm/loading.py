@@ -165,6 +165,10 @@ def _arguments(
     }
     # Without chunks, a prompt can't be longer than a step.
     defaults = {"skip_tokenizer_init": True, "enable_chunked_prefill": True, **defaults}
+    if load_kwargs.get("guided_decoding_backend"):
+        source = Checkpoint(config.tokenizer, **config.hub_kwargs) if config.tokenizer else None
+        tokenizer = str((source or fetch(config)).folder)
+        defaults |= {"skip_tokenizer_init": False, "tokenizer": tokenizer}
     return keywords(defaults, asked, load_kwargs)
 
 

@@ -6,6 +6,7 @@ import re
 from typing import Any, get_args
 
 import vllm
+from vllm.config import StructuredOutputsConfig
 from vllm.config.cache import CacheDType
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
@@ -26,6 +27,8 @@ _CACHE_DTYPES = {
     "int4": "int4_per_token_head",
     "k8v4": "turboquant_k8v4",
 }
+# llguidance, which checks schemas in the server. Free whitespace could fill a reply.
+_STRUCTURED = {"backend": "guidance", "disable_any_whitespace": True}
 _FIT_TO_CACHE, _FITS_SINCE = -1, (0, 20)
 RELEASE = tuple(map(int, re.findall("[0-9]+", vllm.__version__)[:2]))
 
@@ -82,7 +85,10 @@ def engine_arguments(config: EngineConfig) -> Any:
         "pipeline_parallel_size": unless(config.pipeline_parallel_size, 1),
         "speculative_config": _speculation(config),
     }
-    return AsyncEngineArgs(**keywords(defaults, asked, config.load_kwargs))
+    arguments = keywords(defaults, asked, config.load_kwargs)
+    structured = arguments.get("structured_outputs_config") or _STRUCTURED
+    arguments["structured_outputs_config"] = StructuredOutputsConfig(**structured)
+    return AsyncEngineArgs(**arguments)
 
 
 def _quantization(config: EngineConfig, checkpoint: Checkpoint) -> str | None:

@@ -5,13 +5,13 @@ from contextlib import aclosing
 from typing import Any
 
 import vllm
-from vllm.sampling_params import RequestOutputKind, SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from mlserver_llm.backends.common.vendor import announce
 from mlserver_llm.backends.vllm.arguments import RELEASE, engine_arguments
-from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Logprob
+from mlserver_llm.contract import CONSTRAINT_KINDS, Capabilities, EngineConfig, Event, Job, Logprob
 from mlserver_llm.engine.relay import Relay, to_logprob
 from mlserver_llm.errors import EngineError, InvalidRequest, LoadError, summarise
 
@@ -42,6 +42,7 @@ class VllmEngine:
             model.get_vocab_size(),
             chosen.scheduler_config.max_num_seqs,
             unsupported_options=_LOST_TO_SPECULATION if chosen.speculative_config else (),
+            constraints=CONSTRAINT_KINDS,
         )
         announce(
             config,
@@ -84,7 +85,7 @@ class VllmEngine:
 
 
 def _sampling(relay: Relay) -> Any:
-    asked = relay.job.sampling
+    asked, constraint = relay.job.sampling, relay.constraint()
     return SamplingParams(
         **relay.openai_options(),
         top_k=asked.top_k,
@@ -96,6 +97,7 @@ def _sampling(relay: Relay) -> Any:
         stop_token_ids=sorted(relay.stop_ids),
         logprobs=asked.logprobs,
         prompt_logprobs=asked.logprobs if relay.unscored else None,
+        structured_outputs=StructuredOutputsParams(**constraint) if constraint else None,
         detokenize=False,
         output_kind=RequestOutputKind.DELTA,
     )

@@ -1,7 +1,7 @@
-"""OpenAI's routes: `exchange` is what they share, and each has a module for its own shapes."""
+"""OpenAI's routes: `call` is what they share, and each has a module for its own shapes."""
 
 from mlserver_llm.protocols.openai.chat import ChatCall
 from mlserver_llm.protocols.openai.completions import CompletionCall
-from mlserver_llm.protocols.openai.exchange import answer
+from mlserver_llm.protocols.openai.models import list_models, show_model
 
-__all__ = ["ChatCall", "CompletionCall", "answer"]
+__all__ = ["ChatCall", "CompletionCall", "list_models", "show_model"]

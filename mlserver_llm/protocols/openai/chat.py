@@ -1,13 +1,16 @@
 """The shapes of `/v1/chat/completions`."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
 
 from mlserver_llm.errors import InvalidRequest, shorten
+from mlserver_llm.generation.generator import Generator
 from mlserver_llm.generation.options import parse_options
-from mlserver_llm.generation.request import Alternative, Delta, Request, Token
-from mlserver_llm.protocols.openai.exchange import DEFAULT_TEMPERATURE, Call, TopCount
+from mlserver_llm.generation.request import Alternative, CallDelta, Delta, Request, Token
+from mlserver_llm.protocols.exchange import Json
+from mlserver_llm.protocols.openai.call import DEFAULT_TEMPERATURE, OpenAiCall, TopCount
 
 
 class _Message(BaseModel):
@@ -16,6 +19,17 @@ class _Message(BaseModel):
     name: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
+    reasoning_content: Annotated[
+        str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    ] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_only_text(cls, message: Any) -> Any:
+        for name in ("audio", "images", "function_call"):
+            if isinstance(message, dict) and message.get(name):
+                raise ValueError(f"A message's `{name}` is not supported")
+        return message
 
     @field_validator("content", mode="before")
     @classmethod
@@ -39,7 +53,7 @@ class _Message(BaseModel):
         return self
 
 
-class ChatCall(Call):
+class ChatCall(OpenAiCall):
     id_prefix = "chatcmpl"
     reply_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
@@ -48,29 +62,49 @@ class ChatCall(Call):
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
 
-    def requests(self) -> list[Request]:
+    def requests(self, generator: Generator) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.")
         request = Request(
             [message.model_dump(exclude_none=True) for message in self.messages],
             parse_options(self.model_extra or {}),
             fallback_temperature=DEFAULT_TEMPERATURE,
+            fallback_separate_reasoning=True,
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
         return [request]
 
-    def choice(self, delta: Delta, first: bool) -> dict[str, Any]:
-        role = {"role": "assistant"} if first else {}
-        logprobs = {"content": list(map(_entry, delta.tokens))} if self.logprobs else None
-        key = "delta" if self.stream else "message"
-        return {key: {**role, "content": delta.text}, "logprobs": logprobs}
+    def choice(self, delta: Delta, first: bool) -> Json:
+        message: Json = {"role": "assistant"} if first else {}
+        message["content"] = delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if delta.calls:
+            message["tool_calls"] = describe_calls(delta.calls, self.streamed)
+            if not self.streamed:
+                message["content"] = delta.text or None
+        logprobs = {"content": describe_tokens(delta.tokens)} if self.logprobs else None
+        return {"delta" if self.streamed else "message": message, "logprobs": logprobs}
 
 
-def _entry(token: Token) -> dict[str, Any]:
-    top = [_describe(other.name, other) for other in token.top]
-    return {**_describe(token.text, token), "top_logprobs": top}
+def describe_calls(calls: Sequence[CallDelta], streamed: bool) -> list[Json]:
+    return [({"index": call.index} if streamed else {}) | _call(call) for call in calls]
 
 
-def _describe(name: str, token: Token | Alternative) -> dict[str, Any]:
+def _call(call: CallDelta) -> Json:
+    if call.name is None:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def describe_tokens(tokens: Sequence[Token]) -> list[Json]:
+    return [
+        _score(token.text, token) | {"top_logprobs": [_score(top.name, top) for top in token.top]}
+        for token in tokens
+    ]
+
+
+def _score(name: str, token: Token | Alternative) -> Json:
     encoded = None if token.text is None else list(token.text.encode())
     return {"token": name, "logprob": token.logprob, "bytes": encoded}

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
+from mlserver_llm.generation.generator import Generator
 from mlserver_llm.generation.options import parse_options
 from mlserver_llm.generation.request import Delta, Request, Token
-from mlserver_llm.protocols.openai.exchange import DEFAULT_TEMPERATURE, Call, TopCount
+from mlserver_llm.protocols.openai.call import DEFAULT_TEMPERATURE, OpenAiCall, TopCount
 
 _DEFAULT_MAX_TOKENS = 16
 
@@ -33,7 +34,7 @@ def _is_ids(row: Any) -> bool:
     return isinstance(row, list) and bool(row) and all(type(i) is int and i >= 0 for i in row)
 
 
-class CompletionCall(Call):
+class CompletionCall(OpenAiCall):
     id_prefix = "cmpl"
     reply_kind = chunk_kind = "text_completion"
 
@@ -41,7 +42,7 @@ class CompletionCall(Call):
     echo: bool | None = None
     logprobs: TopCount | None = None
 
-    def requests(self) -> list[Request]:
+    def requests(self, generator: Generator) -> list[Request]:
         options = parse_options(self.model_extra or {}, echo=bool(self.echo))
         return [
             Request(

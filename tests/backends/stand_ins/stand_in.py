@@ -77,12 +77,25 @@ class Scheduler:
         task.add_done_callback(self.tasks.discard)
         return task
 
-    async def tokens(self, prompt, limit, options, stops=(), bias=None):
+    def _matcher(self, constraint):
+        from llguidance import LLMatcher, hf
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(self._model.name_or_path)
+        if constraint.json:
+            grammar = LLMatcher.grammar_from_json_schema(
+                constraint.json, {"whitespace_flexible": False}
+            )
+        else:
+            grammar = LLMatcher.grammar_from_regex(constraint.regex)
+        return LLMatcher(hf.from_tokenizer(tokenizer), grammar)
+
+    async def tokens(self, prompt, limit, options, stops=(), bias=None, constraint=None):
         """Each token, with its logprobs and those of the tokens just fed."""
         random = torch.Generator().manual_seed(
             torch.seed() if options.get("seed") is None else options["seed"]
         )
         row, new = Row(self._model), list(prompt)
+        matcher = constraint and self._matcher(constraint)
         async with self._places:
             for count in range(limit):
                 await asyncio.sleep(0)
@@ -92,6 +105,8 @@ class Scheduler:
                     logits[token] += value
                 if count < (options.get("min_tokens") or 0):
                     logits[list(stops)] = -torch.inf
+                if matcher:
+                    logits[torch.tensor(list(matcher.compute_logit_bias())) == 0] = -torch.inf
                 token = int(logits.argmax())
                 if options["temperature"] and options["top_k"] != 1:
                     odds = (logits / options["temperature"]).softmax(0)
@@ -99,4 +114,6 @@ class Scheduler:
                 yield token, raw.log_softmax(1)
                 if token in stops:
                     return
+                if matcher:
+                    matcher.consume_token(token)
                 new = [token]

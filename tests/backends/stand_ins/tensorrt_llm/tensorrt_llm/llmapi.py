@@ -30,6 +30,12 @@ class KvCacheConfig:
 
 
 @dataclass
+class GuidedDecodingParams:
+    json: str | None = None
+    regex: str | None = None
+
+
+@dataclass
 class SamplingParams:
     end_id: int | None = None
     ignore_eos: bool = False
@@ -43,6 +49,7 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
+    guided_decoding: GuidedDecodingParams | None = None
     include_stop_str_in_output: bool = False
     detokenize: bool = True
 
@@ -52,6 +59,8 @@ class BaseLlmArgs:
     model: str
     kv_cache_config: KvCacheConfig
     skip_tokenizer_init: bool = False
+    tokenizer: str | None = None
+    guided_decoding_backend: str | None = None
     trust_remote_code: bool = False
     dtype: str = "auto"
     tensor_parallel_size: int = 1
@@ -117,6 +126,7 @@ class LLM:
         pass
 
     def _start(self, weights, arguments):
+        assert not (arguments.guided_decoding_backend and arguments.skip_tokenizer_init)
         self._arguments = arguments
         self._scheduler = stand_in.Scheduler(stand_in.load(weights), arguments.max_batch_size)
 
@@ -125,8 +135,10 @@ class LLM:
         options = vars(params) | {"seed": params.seed or 0, "top_k": 1 if greedy else params.top_k}
         stops, reply = [] if params.ignore_eos else [params.end_id], result.outputs[0]
         reason = "length"
+        guide = self._arguments.guided_decoding_backend and params.guided_decoding
+        tokens = self._scheduler.tokens(prompt, params.max_tokens, options, stops, None, guide)
         try:
-            async for token, _ in self._scheduler.tokens(prompt, params.max_tokens, options, stops):
+            async for token, _ in tokens:
                 reason = "stop" if token in stops else reason
                 if reason != "stop" or self._shows_end_token:
                     reply.token_ids.append(token)

@@ -8,6 +8,12 @@ class RequestOutputKind(Enum):
 
 
 @dataclass
+class StructuredOutputsParams:
+    json: str | None = None
+    regex: str | None = None
+
+
+@dataclass
 class SamplingParams:
     max_tokens: int = 16
     min_tokens: int = 0
@@ -24,6 +30,7 @@ class SamplingParams:
     stop_token_ids: list | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
     detokenize: bool = True
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 

@@ -18,6 +18,12 @@ class SchedulerConfig:
 
 
 @dataclass
+class StructuredOutputsConfig:
+    backend: str = "auto"
+    disable_any_whitespace: bool = False
+
+
+@dataclass
 class VllmConfig:
     model_config: ModelConfig
     scheduler_config: SchedulerConfig

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+from vllm.config import StructuredOutputsConfig
+
 
 @dataclass
 class AsyncEngineArgs:
@@ -25,5 +27,6 @@ class AsyncEngineArgs:
     pipeline_parallel_size: int = 1
     distributed_executor_backend: str | None = None
     speculative_config: dict | None = None
+    structured_outputs_config: StructuredOutputsConfig | None = None
     generation_config: str = "auto"
     disable_log_stats: bool = False

@@ -56,7 +56,12 @@ class AsyncLLM:
     async def _run(self, prompt, params, outputs):
         stops = [*params.stop_token_ids, *([] if params.ignore_eos else [self._eos])]
         tokens = self._scheduler.tokens(
-            prompt, params.max_tokens, vars(params), stops, params.logit_bias
+            prompt,
+            params.max_tokens,
+            vars(params),
+            stops,
+            params.logit_bias,
+            params.structured_outputs,
         )
         count, held = 0, []
         try:

@@ -1,0 +1,99 @@
+"""Follows a reply through its grammar, with llguidance."""
+
+import functools
+import json
+import threading
+from collections.abc import Collection
+from typing import Any
+
+from llguidance import LLMatcher, LLTokenizer
+
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.contract import Constraint, EngineConfig, Job
+from mlserver_llm.errors import InvalidRequest, summarise
+from mlserver_llm.grammar import brief, to_grammar
+
+_CACHED_GRAMMARS = 64
+_SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+
+
+class GrammarGuide:
+    def __init__(self, matcher: LLMatcher, stop_ids: Collection[int]) -> None:
+        self._matcher, self._stop_ids = matcher, stop_ids
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    @property
+    def error(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        return (
+            f"The model's tokens can't follow the constraint: {brief(self._matcher.get_error())}."
+        )
+
+    def allowed(self) -> bytearray:
+        allowed = bytearray(self._matcher.compute_logit_bias())
+        allowed[-1] = 0  # llguidance's end token
+        if self._matcher.is_accepting():
+            for token in self._stop_ids:
+                allowed[token] = 1
+        return allowed
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+
+class Guides:
+    """Slow at first, and safe to call from several threads."""
+
+    def __init__(self, config: EngineConfig, vocab_size: int) -> None:
+        self._config, self._vocab_size = config, vocab_size
+        self._reading = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+        self._compile = functools.lru_cache(_CACHED_GRAMMARS)(self._compile_anew)
+
+    def start(self, job: Job) -> GrammarGuide:
+        assert job.constraint
+        guide = GrammarGuide(self._compile(job.constraint).deep_copy(), job.stop_ids)
+        for token in job.generated:
+            guide.advance(token)
+        if guide.error:
+            raise InvalidRequest(guide.error)
+        return guide
+
+    def _compile_anew(self, constraint: Constraint) -> LLMatcher:
+        with self._reading:
+            try:
+                self._vocabulary = self._vocabulary or self._read_vocabulary()
+            except Exception as error:
+                raise InvalidRequest(
+                    f"Structured output can't read this model's tokenizer ({summarise(error)})."
+                ) from error
+        return LLMatcher(self._vocabulary, to_grammar(constraint), log_level=0)
+
+    def _read_vocabulary(self) -> LLTokenizer:
+        described = _describe_tokenizer(self._config)
+        described |= {"padding": None, "truncation": None}
+        if (described.get("decoder") or {}).get("type") == "Metaspace":
+            # The same thing, in the one spelling that llguidance knows.
+            steps = [_SPACE, {"type": "ByteFallback"}]
+            described["decoder"] = {"type": "Sequence", "decoders": steps}
+        added = (token["id"] + 1 for token in described.get("added_tokens") or ())
+        size = max(self._vocab_size, len(described["model"]["vocab"]), *added)
+        # Each job has end tokens of its own, so llguidance gets one that the model lacks.
+        return LLTokenizer(json.dumps(described), n_vocab=size + 1, eos_token=size)
+
+
+def _describe_tokenizer(config: EngineConfig) -> dict[str, Any]:
+    revision = None if config.tokenizer else config.revision
+    checkpoint = Checkpoint(config.tokenizer or config.model, revision, **config.hub_kwargs)
+    if described := checkpoint.read_json("tokenizer.json"):
+        return described
+    from transformers import AutoTokenizer
+
+    pretrained = AutoTokenizer.from_pretrained(
+        checkpoint.folder, trust_remote_code=config.trust_remote_code
+    )
+    return dict(json.loads(pretrained.backend_tokenizer.to_str()))

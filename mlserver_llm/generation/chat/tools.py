@@ -1,0 +1,115 @@
+"""The tools that a request offers, and the schema that forces a call to one."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, PlainValidator
+
+from mlserver_llm.errors import InvalidRequest, shorten
+
+NAME = r"[\w.:/-]{1,128}"
+_MODES = ("auto", "none", "required")
+_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_DATA = ("const", "enum", "default", "examples")
+_MAY_ADD_PROPERTIES = {"patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
+
+
+class Function(BaseModel):
+    name: Annotated[str, Field(pattern=f"^{NAME}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        """With every key, since templates read them unchecked."""
+        function = {
+            "name": self.function.name,
+            "description": self.function.description or "",
+            "parameters": self.function.parameters or {"type": "object", "properties": {}},
+        }
+        return {"type": self.type, "function": function}
+
+
+def _check_names(tools: list[Tool]) -> list[Tool]:
+    for name, count in Counter(tool.function.name for tool in tools).items():
+        if count > 1:
+            raise ValueError(f"There are {count} tools named {name!r}")
+    return tools
+
+
+def _read_choice(choice: Any) -> str | Function:
+    if choice in _MODES:
+        return str(choice)
+    function = choice.get("function") if isinstance(choice, dict) else None
+    if isinstance(function, dict) and isinstance(function.get("name"), str):
+        return Function.model_construct(name=function["name"])
+    raise ValueError(
+        "Input should be 'auto', 'none', 'required' or "
+        '{"type": "function", "function": {"name": ...}}'
+    )
+
+
+Tools = Annotated[list[Tool], Field(max_length=512), AfterValidator(_check_names)]
+ToolChoice = Annotated[str | Function, PlainValidator(_read_choice)]
+
+
+def forced_tools(tools: Sequence[Tool], choice: str | Function | None) -> list[Tool]:
+    """Those of which the reply must call one; none if it is free."""
+    if isinstance(choice, Function):
+        named = [tool for tool in tools if tool.function.name == choice.name]
+        if not named:
+            raise InvalidRequest(
+                f"`tool_choice` names {shorten(choice.name)!r}, which `tools` lacks."
+            )
+        return named
+    if choice == "required" and not tools:
+        raise InvalidRequest("`tool_choice` is 'required', but there are no `tools`.")
+    return list(tools) if choice == "required" else []
+
+
+def call_schema(tools: Sequence[Tool], several: bool) -> dict[str, Any]:
+    """For `{"name": ..., "arguments": ...}`, or a list of those."""
+    definitions, calls = {}, []
+    for index, tool in enumerate(tools):
+        home = f"#/$defs/tool{index}"
+        definitions[f"tool{index}"] = _moved(_arguments_schema(tool.function), home)
+        properties = {"name": {"const": tool.function.name}, "arguments": {"$ref": home}}
+        closed = {"required": list(properties), "additionalProperties": False}
+        calls.append({"type": "object", "properties": properties, **closed})
+    one = calls[0] if len(calls) == 1 else {"anyOf": calls}
+    whole = {"type": "array", "items": one, "minItems": 1} if several else one
+    return {**whole, "$defs": definitions}
+
+
+def _arguments_schema(function: Function) -> dict[str, Any]:
+    given = function.parameters or {"properties": {}}
+    schema = {"type": "object"} | {k: v for k, v in given.items() if k not in ("$id", "$schema")}
+    # A function takes no argument that it doesn't declare, though few schemas say so.
+    declared, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(declared, dict) and isinstance(required, list):
+        all_declared = all(isinstance(name, str) and name in declared for name in required)
+        if all_declared and _MAY_ADD_PROPERTIES.isdisjoint(schema):
+            return {"additionalProperties": False, **schema}
+    return schema
+
+
+def _moved(schema: Any, home: str) -> Any:
+    """A copy whose references still hold when it lies at `home` in another schema."""
+    if isinstance(schema, list):
+        return [_moved(part, home) for part in schema]
+    if not isinstance(schema, dict):
+        return schema
+    moved: dict[str, Any] = {}
+    for key, value in schema.items():
+        if key == "$ref" and isinstance(value, str) and value.partition("/")[0] == "#":
+            moved[key] = home + value[1:]
+        elif key in _NAMED_SCHEMAS and isinstance(value, dict):
+            moved[key] = {name: _moved(part, home) for name, part in value.items()}
+        else:
+            moved[key] = value if key in _DATA else _moved(value, home)
+    return moved

@@ -1,0 +1,128 @@
+"""Gets a prepared choice's reply from the worker, as one job or as several."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+
+from mlserver_llm.contract import Capabilities, Event, Job, Logprob
+from mlserver_llm.generation.chat.formats import write_reasoning
+from mlserver_llm.generation.chat.reader import Reader, Reading
+from mlserver_llm.generation.detokenizer import Detokenizer
+from mlserver_llm.generation.preparation import Prepared
+from mlserver_llm.generation.reply import Reply
+from mlserver_llm.generation.request import Delta, Finish
+from mlserver_llm.generation.tokenizer import Tokenizer
+from mlserver_llm.generation.transcript import Transcript
+from mlserver_llm.worker.client import Worker
+
+Deltas = AsyncGenerator[Delta, None]
+
+
+class Runner:
+    def __init__(
+        self,
+        worker: Worker,
+        tokenizer: Tokenizer,
+        capabilities: Capabilities,
+        job_ids: Iterator[int],
+    ) -> None:
+        self._worker = worker
+        self._tokenizer = tokenizer
+        self._limits = capabilities
+        self._job_ids = job_ids
+
+    def run(self, prepared: Prepared) -> Deltas:
+        """Closing it cancels the work."""
+        deadline = self._worker.deadline()
+        if prepared.opening:
+            return self._in_two_parts(prepared, prepared.opening, deadline)
+        return self._at_once(prepared, deadline)
+
+    async def _at_once(self, prepared: Prepared, deadline: float) -> Deltas:
+        markers = self._tokenizer.special(prepared.reading.markers if prepared.reading else ())
+        job = replace(prepared.job, markers=list(markers.values()))
+        reply = self._reply(prepared, frozenset(markers))
+        if job.sampling.max_tokens == 0 and not job.sampling.prompt_logprobs:
+            delta = reply.extend([Event(job.id, finish_reason="length")])  # only an echo
+        elif prepared.beams:
+            ask = partial(self._next_logprobs, deadline=deadline)
+            delta = reply.extend([await prepared.beams.result(prepared.choice, ask)])
+        else:
+            async with aclosing(self._worker.run(job, deadline)) as progress:
+                async for events in progress:
+                    delta = reply.extend(events)
+                    if delta.finish:
+                        break
+                    if not delta.is_empty:
+                        yield delta
+        assert delta.finish
+        if prepared.choice:  # the prompt counts once
+            delta = replace(delta, finish=replace(delta.finish, prompt_tokens=0, cached_tokens=0))
+        # After the close, so that a stop string frees the engine without waiting for the client.
+        yield delta
+
+    async def _in_two_parts(self, prepared: Prepared, opening: Reading, deadline: float) -> Deltas:
+        """Lets the model reason or call freely, and constrains it from where its answer begins."""
+        job = replace(prepared.job, id=next(self._job_ids), constraint=None)
+        free = replace(prepared, job=job, stops=[], reading=opening)
+        reasoning, called, held = "", False, Delta("")
+        async with aclosing(self._at_once(free, deadline)) as deltas:
+            async for delta in deltas:
+                reasoning += delta.reasoning
+                called = called or bool(delta.calls)
+                held = replace(delta, tokens=[*held.tokens, *delta.tokens])
+                if not delta.finish and (reasoning or called):
+                    yield held
+                    held = Delta("")
+        first = held.finish
+        assert first
+        if not reasoning and not called:  # nothing of it is kept, so nothing is counted
+            first, held = replace(first, completion_tokens=0), Delta("")
+        answer = None if called else self._answer(prepared, opening, reasoning, first)
+        if answer is None:
+            yield replace(held, finish=first if called else replace(first, reason="length"))
+            return
+        if not held.is_empty:
+            yield replace(held, finish=None)
+        async with aclosing(self._at_once(answer, deadline)) as deltas:
+            async for delta in deltas:
+                yield replace(delta, finish=_total(first, delta.finish)) if delta.finish else delta
+
+    def _answer(
+        self, prepared: Prepared, opening: Reading, reasoning: str, first: Finish
+    ) -> Prepared | None:
+        """`None` if the reasoning left no room for one."""
+        job, tokenizer = prepared.job, self._tokenizer
+        written = write_reasoning(opening.format, tokenizer.as_text(reasoning), opening.opened)
+        prompt = [*job.prompt, *tokenizer.encode(written)]
+        left = job.sampling.max_tokens - first.completion_tokens
+        left = min(left, self._limits.max_model_len - len(prompt))
+        job = replace(job, prompt=prompt, sampling=replace(job.sampling, max_tokens=left))
+        return replace(prepared, job=job) if left > 0 else None
+
+    async def _next_logprobs(self, job: Job, deadline: float) -> tuple[Logprob, int]:
+        job = replace(job, id=next(self._job_ids))
+        async with aclosing(self._worker.run(job, deadline)) as progress:
+            events = [event async for some in progress for event in some]
+        [entry] = [entry for event in events for entry in event.logprobs]
+        return entry, max(event.cached_tokens for event in events)
+
+    def _reply(self, prepared: Prepared, shown: frozenset[int]) -> Reply:
+        job, tokenizer = prepared.job, self._tokenizer
+        context = job.prompt if self._limits.continues_prompt else ()
+        transcript = None
+        if job.sampling.logprobs is not None:
+            transcript = Transcript(tokenizer, job.prompt, prepared.echo)
+        detokenizer = Detokenizer(tokenizer, context, shown)
+        reader = Reader(prepared.reading) if prepared.reading else None
+        return Reply(job, detokenizer, prepared.stops, "".join(prepared.echo), transcript, reader)
+
+
+def _total(first: Finish, second: Finish) -> Finish:
+    return replace(
+        second,
+        prompt_tokens=first.prompt_tokens,
+        cached_tokens=first.cached_tokens,
+        completion_tokens=first.completion_tokens + second.completion_tokens,
+    )

@@ -1,0 +1,159 @@
+"""One call to a route of our own, in any format: its model, its stream and its errors."""
+
+import asyncio
+from abc import abstractmethod
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic_core import to_json
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response, StreamingResponse
+
+from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.options import ALIASES, Options, parse_options
+from mlserver_llm.generation.preparation import Prepared
+from mlserver_llm.generation.request import Delta, Request
+from mlserver_llm.protocols import registry
+from mlserver_llm.protocols.failures import Failure, explain
+from mlserver_llm.protocols.rows import Rounds, collect_rows, stream_rows
+from mlserver_llm.validation import describe
+
+Json = dict[str, Any]
+Chunks = AsyncGenerator[Json, None]
+
+_CLIENT_LEFT = 499
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How a stream sets its JSON chunks apart."""
+
+    media_type: str
+    before: bytes
+    after: bytes
+    end: bytes = b""
+
+    def frame(self, chunk: Json) -> bytes:
+        return self.before + to_json(chunk) + self.after
+
+
+EVENTS = Framing("text/event-stream", b"data: ", b"\n\n")
+
+
+class Call(BaseModel):
+    """A request's body, which also knows the shape of its reply."""
+
+    model_config = ConfigDict(extra="allow")  # the rest are generation options
+    framing: ClassVar[Framing]
+
+    model: str | None = None
+    stream: bool | None = None
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.stream)
+
+    @abstractmethod
+    def requests(self, generator: Generator) -> list[Request]:
+        """One for each prompt."""
+
+    @abstractmethod
+    def whole(self, model: str, replies: list[Delta]) -> Any: ...
+
+    @abstractmethod
+    def chunks(self, model: str, rounds: Rounds, rows: int) -> Chunks: ...
+
+    @classmethod
+    def error(cls, failure: Failure) -> Json:
+        """A body, or the last chunk of a stream."""
+        return {"error": failure.message}
+
+
+_Call = TypeVar("_Call", bound=Call)
+
+
+def read_call(shape: type[_Call], body: bytes | Json) -> _Call:
+    try:
+        if isinstance(body, bytes):
+            return shape.model_validate_json(body)
+        return shape.model_validate(body)
+    except ValidationError as error:
+        raise InvalidRequest(f"Wrong request {describe(error).replace('``', 'body')}") from None
+
+
+def options_for_one_reply(given: Json, aliases: Mapping[str, str] = ALIASES) -> Options:
+    """For a format that has no place for a second choice, whatever the settings' defaults say."""
+    options = parse_options(given, aliases=aliases)
+    if (options.n or 1) > 1:
+        raise InvalidRequest("`n` must be 1 on this route.")
+    return options.model_copy(update={"n": 1})
+
+
+async def answer(http: HttpRequest, shape: type[Call], **from_url: Any) -> Response:
+    """`from_url` has the fields that the URL decides, in place of the body."""
+
+    def read(body: bytes) -> tuple[Call, str, Generator, list[Request]]:
+        call = read_call(shape, body).model_copy(update=from_url)
+        name, generator = registry.find(call.model)
+        return call, name, generator, call.requests(generator)
+
+    try:
+        call, name, generator, requests = await asyncio.to_thread(read, await http.body())
+        rows = await generator.prepare(requests, call.streamed)
+        if call.streamed:
+            return _stream(call, name, generator, rows)
+        replies = await _collect_unless_left(generator, rows, http)
+    except Exception as error:
+        return refuse(shape, error)
+    if replies is None:
+        return Response(status_code=_CLIENT_LEFT)
+    if any(reply.tokens for reply in replies):
+        # Logprobs can run to megabytes, and other streams must not wait for them.
+        return await asyncio.to_thread(lambda: respond(call.whole(name, replies)))
+    return respond(call.whole(name, replies))
+
+
+def respond(body: Any, status: int = 200) -> Response:
+    headers = {"Retry-After": "1"} if status == 429 else None
+    return Response(to_json(body), status, headers, "application/json")
+
+
+def refuse(shape: type[Call], error: Exception) -> Response:
+    failure = explain(error)
+    return respond(shape.error(failure), failure.status)
+
+
+async def _collect_unless_left(
+    generator: Generator, rows: list[Prepared], http: HttpRequest
+) -> list[Delta] | None:
+    replies = asyncio.ensure_future(collect_rows(generator, rows))
+    # The body has been read, so the only message left is the disconnect.
+    left = asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([replies, left], return_when=asyncio.FIRST_COMPLETED)
+        return replies.result() if replies.done() else None
+    finally:
+        replies.cancel()
+        left.cancel()
+
+
+def _stream(call: Call, model: str, generator: Generator, rows: list[Prepared]) -> Response:
+    framing = call.framing
+
+    async def frames() -> AsyncGenerator[bytes, None]:
+        try:
+            async with aclosing(stream_rows(generator, rows)) as rounds:
+                async for chunk in call.chunks(model, rounds, len(rows)):
+                    yield framing.frame(chunk)
+        except Exception as error:
+            yield framing.frame(call.error(explain(error)))
+        if framing.end:
+            yield framing.end
+
+    # MLServer's gzip would hold back any other kind of stream, unless it names an encoding.
+    headers = {} if framing.media_type == EVENTS.media_type else {"Content-Encoding": "identity"}
+    return StreamingResponse(frames(), headers=headers, media_type=framing.media_type)

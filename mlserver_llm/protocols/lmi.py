@@ -1,0 +1,92 @@
+"""The shapes of `/invocations` in SageMaker's Large Model Inference containers."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.options import ALIASES
+from mlserver_llm.generation.request import Delta, Request, Token, join
+from mlserver_llm.protocols.exchange import Call, Chunks, Framing, Json, options_for_one_reply
+from mlserver_llm.protocols.failures import Failure
+from mlserver_llm.protocols.rows import Rounds
+from mlserver_llm.validation import texts
+
+_DEFAULT_MAX_TOKENS = 30
+_ALIASES = ALIASES | {"ignore_eos_token": "ignore_eos"}
+
+
+class _Parameters(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    details: bool | None = None
+    return_full_text: bool | None = None
+    stream: bool | None = None
+
+
+class LmiCall(Call):
+    framing = Framing("application/jsonlines", b"", b"\n")
+
+    inputs: Annotated[Any, AfterValidator(lambda given: texts(given) and given)]
+    parameters: _Parameters | None = None
+
+    @property
+    def streamed(self) -> bool:
+        return bool(self.stream or self._asked.stream)
+
+    @property
+    def _asked(self) -> _Parameters:
+        return self.parameters or _Parameters()
+
+    def requests(self, generator: Generator) -> list[Request]:
+        prompts = texts(self.inputs)
+        if self.streamed and len(prompts) > 1:
+            raise InvalidRequest("A stream takes one prompt in `inputs`.")
+        given = (self.model_extra or {}) | (self._asked.model_extra or {})
+        options = options_for_one_reply(given, _ALIASES)
+        scores = "logprobs" not in generator.capabilities.unsupported_options
+        return [
+            Request(
+                prompt,
+                options,
+                fallback_max_tokens=max(_DEFAULT_MAX_TOKENS, options.min_tokens or 0),
+                logprobs=0 if scores and (self.streamed or self._asked.details) else None,
+            )
+            for prompt in prompts
+        ]
+
+    def whole(self, model: str, replies: list[Delta]) -> Json | list[Json]:
+        outcomes = list(map(self._outcome, texts(self.inputs), replies))
+        return outcomes if isinstance(self.inputs, list) else outcomes[0]
+
+    async def chunks(self, model: str, rounds: Rounds, rows: int) -> Chunks:
+        seen = []
+        async for deltas in rounds:
+            seen.append(delta := deltas[0])
+            unscored = {"id": None, "text": delta.text, "log_prob": None}
+            lines = [{"token": token} for token in list(map(_token, delta.tokens)) or [unscored]]
+            if delta.finish:
+                lines[-1] |= self._outcome(texts(self.inputs)[0], join(seen))
+            for line in lines:
+                yield line
+
+    @classmethod
+    def error(cls, failure: Failure) -> Json:
+        return {"error": failure.message, "code": failure.status}
+
+    def _outcome(self, prompt: str, reply: Delta) -> Json:
+        outcome: Json = {"generated_text": prompt * bool(self._asked.return_full_text) + reply.text}
+        if self._asked.details and (finish := reply.finish):
+            stop = "stop_sequence" if finish.at_stop_string else "eos_token"
+            outcome["details"] = {
+                "finish_reason": "length" if finish.reason == "length" else stop,
+                "generated_tokens": finish.completion_tokens,
+                "inputs": prompt,
+                **({} if self.streamed else {"tokens": list(map(_token, reply.tokens))}),
+            }
+        return outcome
+
+
+def _token(token: Token) -> Json:
+    return {"id": token.id, "text": token.text, "log_prob": token.logprob}

@@ -1,0 +1,90 @@
+"""What OpenAI's routes share: choices, usage and errors."""
+
+import re
+import time
+import uuid
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Annotated, ClassVar
+
+from pydantic import BaseModel, Field
+
+from mlserver_llm.generation.options import ALIASES, NOT_SUPPORTED, Options
+from mlserver_llm.generation.request import Delta, Finish
+from mlserver_llm.protocols.exchange import EVENTS, Call, Chunks, Json
+from mlserver_llm.protocols.failures import Failure
+from mlserver_llm.protocols.rows import Rounds
+from mlserver_llm.validation import Whole
+
+DEFAULT_TEMPERATURE = 1.0
+TopCount = Annotated[Whole, Field(ge=0, le=20)]
+
+_ERROR_TYPES = {408: "timeout_error", 429: "rate_limit_error", 500: "server_error"}
+_OPTION_NAMES = {*Options.model_fields, *ALIASES, *NOT_SUPPORTED}
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class OpenAiCall(Call):
+    framing = replace(EVENTS, end=b"data: [DONE]\n\n")
+    id_prefix: ClassVar[str]
+    reply_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    stream_options: _StreamOptions | None = None
+
+    @abstractmethod
+    def choice(self, delta: Delta, first: bool) -> Json:
+        """A choice's own fields, for a whole reply or a chunk of one."""
+
+    def whole(self, model: str, replies: list[Delta]) -> Json:
+        choices = [self._numbered(row, reply, first=True) for row, reply in enumerate(replies)]
+        usage = _usage([reply.finish for reply in replies if reply.finish])
+        return {**self._envelope(model), "choices": choices, "usage": usage}
+
+    async def chunks(self, model: str, rounds: Rounds, rows: int) -> Chunks:
+        envelope, begun, finishes = self._envelope(model), set[int](), []
+        async for deltas in rounds:
+            for row, delta in deltas.items():
+                yield {**envelope, "choices": [self._numbered(row, delta, row not in begun)]}
+                begun.add(row)
+                if delta.finish:
+                    finishes.append(delta.finish)
+        if self.stream_options and self.stream_options.include_usage:
+            yield {**envelope, "choices": [], "usage": _usage(finishes)}
+
+    @classmethod
+    def error(cls, failure: Failure) -> Json:
+        # A refusal names its cause first.
+        named = re.search(r"`((\w+)[^`]*)`", failure.message) if failure.status == 400 else None
+        is_field = named and (named[2] in cls.model_fields or named[2] in _OPTION_NAMES)
+        return {
+            "error": {
+                "message": failure.message,
+                "type": _ERROR_TYPES.get(failure.status, "invalid_request_error"),
+                "param": named[1] if named and is_field else None,
+                "code": failure.code,
+            }
+        }
+
+    def _envelope(self, model: str) -> Json:
+        identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        kind = self.chunk_kind if self.stream else self.reply_kind
+        return {"id": identity, "object": kind, "created": int(time.time()), "model": model}
+
+    def _numbered(self, row: int, delta: Delta, first: bool) -> Json:
+        reason = delta.finish.reason if delta.finish else None
+        return {"index": row, **self.choice(delta, first), "finish_reason": reason}
+
+
+def _usage(finishes: list[Finish]) -> Json:
+    prompt = sum(finish.prompt_tokens for finish in finishes)
+    completion = sum(finish.completion_tokens for finish in finishes)
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+        "prompt_tokens_details": {"cached_tokens": sum(f.cached_tokens for f in finishes)},
+    }

@@ -1,0 +1,64 @@
+"""The routes that we add to MLServer's HTTP port."""
+
+from mlserver.handlers import custom_handler
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mlserver_llm.protocols import openai, registry
+from mlserver_llm.protocols.exchange import answer
+from mlserver_llm.protocols.lmi import LmiCall
+from mlserver_llm.protocols.plain import PlainCall
+from mlserver_llm.protocols.triton import TritonCall
+
+
+class Routes:
+    """MLServer gives every call to the model that came first, so none of these reads `self`."""
+
+    @custom_handler("/v1/chat/completions")
+    async def _chat_completions(self, request: Request) -> Response:
+        return await answer(request, openai.ChatCall)
+
+    @custom_handler("/v1/completions")
+    async def _completions(self, request: Request) -> Response:
+        return await answer(request, openai.CompletionCall)
+
+    @custom_handler("/v1/models", "GET")
+    async def _models(self) -> Response:
+        return openai.list_models()
+
+    @custom_handler("/v1/models/{name}", "GET")
+    async def _model(self, name: str) -> Response:
+        return openai.show_model(name)
+
+    @custom_handler("/triton/v2/models/{name}/generate")
+    async def _triton_generate(self, request: Request, name: str) -> Response:
+        return await answer(request, TritonCall, model=name, stream=False)
+
+    @custom_handler("/triton/v2/models/{name}/generate_stream")
+    async def _triton_generate_stream(self, request: Request, name: str) -> Response:
+        return await answer(request, TritonCall, model=name, stream=True)
+
+    @custom_handler("/invocations")
+    async def _invocations(self, request: Request) -> Response:
+        return await answer(request, LmiCall)
+
+    @custom_handler("/generate")
+    async def _generate(self, request: Request) -> Response:
+        return await answer(request, PlainCall)
+
+    # A method can have only one route. guidellm asks for the first before it starts.
+    @custom_handler("/health", "GET")
+    async def _health(self) -> Response:
+        return _readiness()
+
+    @custom_handler("/triton/v2/health/ready", "GET")
+    async def _triton_ready(self) -> Response:
+        return _readiness()
+
+    @custom_handler("/ping", "GET")
+    async def _ping(self) -> Response:
+        return _readiness()
+
+
+def _readiness() -> Response:
+    return Response(status_code=200 if registry.all_ready() else 503)

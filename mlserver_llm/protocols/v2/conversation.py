@@ -1,0 +1,89 @@
+"""Reads a chat from tensors: as plain strings, or as Seldon Core 2's translator packs them."""
+
+from typing import Any
+
+from mlserver_llm.errors import InvalidRequest, shorten
+from mlserver_llm.generation.request import Message
+from mlserver_llm.validation import json_value
+
+MESSAGE_TENSORS = ("role", "content", "type", "tool_calls", "tool_call_id")
+TOOL_TENSORS = ("tools", "tool_choice", "parallel_tool_calls")
+
+Tensors = dict[str, list[str]]
+
+
+def read_messages(tensors: Tensors, needs_content: bool = True) -> list[Message]:
+    if not tensors:
+        return []
+    needs_content = needs_content and "tool_calls" not in tensors
+    for name in ("role", "content") if needs_content else ("role",):
+        if name not in tensors:
+            raise InvalidRequest(f"Tensor `{name}` is missing.")
+    count = len(tensors["role"])
+    if count == 1:
+        tensors = _as_one_message(tensors)
+    for name, values in tensors.items():
+        if len(values) != count:
+            raise InvalidRequest(
+                f"Tensor `{name}` has {len(values)} elements, but `role` has {count}; each needs "
+                "one for every message."
+            )
+    return [_message({name: row[i] for name, row in tensors.items()}) for i in range(count)]
+
+
+def read_tool_options(tensors: Tensors) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    for name, values in tensors.items():
+        if name == "tools":
+            options[name] = [tool for value in values for tool in _objects(value, name)]
+        elif len(values) > 1:
+            raise InvalidRequest(f"Tensor `{name}` must have one element.")
+        else:
+            is_word = values[0].isalpha() and values[0] != "null"
+            options[name] = values[0] if is_word else json_value(values[0], name)
+    return options
+
+
+def _as_one_message(tensors: Tensors) -> Tensors:
+    """A lone message has an element for each of its parts, and for each of its calls."""
+    tensors, kinds = dict(tensors), tensors.get("type", [])
+    parts = tensors.get("content", [""] * len(kinds))
+    if len(parts) == len(kinds) > 1:
+        tensors |= {"content": [_join(parts, kinds)], "type": ["text"]}
+    if len(calls := tensors.get("tool_calls", [])) > 1:
+        tensors["tool_calls"] = [f"[{','.join(calls)}]"]
+    return tensors
+
+
+def _message(cells: dict[str, str]) -> Message:
+    content, kind = cells.get("content", ""), cells.get("type", "text")
+    # Only `type` tells a list of parts from a user who typed one.
+    if kind.startswith("["):
+        content = _join(json_value(content or "[]", "content"), json_value(kind, "type"))
+    elif kind or content:
+        content = _join([content], [kind])
+    message: Message = {"role": cells["role"], "content": content}
+    if calls := _objects(cells.get("tool_calls", ""), "tool_calls"):
+        message["tool_calls"] = calls
+    if call_id := cells.get("tool_call_id"):
+        message["tool_call_id"] = call_id
+    return message
+
+
+def _join(parts: Any, kinds: list[Any]) -> str:
+    for kind in kinds:
+        if kind != "text":
+            raise InvalidRequest(f"Tensor `type` must be 'text', not {shorten(repr(kind))}.")
+    if not isinstance(parts, list) or [type(part) for part in parts] != [str] * len(kinds):
+        raise InvalidRequest("Where `type` is a JSON list, `content` must list as many strings.")
+    return "\n".join(parts)
+
+
+def _objects(text: str, name: str) -> list[dict[str, Any]]:
+    """From a JSON object or a list of them, each of which may be encoded once more."""
+    given = json_value(text or "[]", name)
+    items = given if isinstance(given, list) else [given]
+    items = [json_value(item, name) if isinstance(item, str) else item for item in items]
+    if not all(isinstance(item, dict) for item in items):
+        raise InvalidRequest(f"Tensor `{name}` must hold JSON objects.")
+    return items

@@ -1,0 +1,81 @@
+"""Runs v2 requests, whole or streamed."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+from mlserver.errors import MLServerError
+from mlserver.types import InferenceRequest, InferenceResponse, Parameters, ResponseOutput
+
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.preparation import Prepared
+from mlserver_llm.protocols.failures import explain
+from mlserver_llm.protocols.rows import collect_rows, stream_rows
+from mlserver_llm.protocols.v2 import translated, triton
+from mlserver_llm.protocols.v2.dialect import Answer, Dialect
+from mlserver_llm.protocols.v2.native import Native
+
+
+class V2:
+    def __init__(self, generator: Generator, name: str, version: str | None) -> None:
+        self._generator = generator
+        self._name, self._version = name, version
+
+    async def infer(self, payload: InferenceRequest) -> InferenceResponse:
+        dialect = self._dialect(payload, streamed=False)
+        try:
+            requests = await asyncio.to_thread(dialect.requests)
+            rows = await self._generator.prepare(requests)
+            replies = await collect_rows(self._generator, rows)
+        except Exception as error:
+            failure = explain(error)
+            if dialect.errors_in_band:
+                return self._response(dialect.failed([], failure))
+            # Not 400, which Seldon Core 2 answers by reloading the model.
+            status = 422 if failure.status == 400 else failure.status
+            raise MLServerError(failure.message, status) from None
+        if any(reply.tokens for reply in replies):
+            # Logprobs can run to megabytes, and other streams must not wait for them.
+            return self._response(await asyncio.to_thread(dialect.whole, rows, replies))
+        return self._response(dialect.whole(rows, replies))
+
+    async def infer_stream(
+        self, payloads: AsyncIterator[InferenceRequest]
+    ) -> AsyncGenerator[InferenceResponse, None]:
+        """Answers each request in turn. A failure goes in a last chunk: 200 has already left."""
+        async for payload in payloads:
+            dialect = self._dialect(payload, streamed=True)
+            rows: list[Prepared] = []
+            try:
+                requests = await asyncio.to_thread(dialect.requests)
+                rows = await self._generator.prepare(requests, streamed=True)
+                async with aclosing(stream_rows(self._generator, rows)) as rounds:
+                    async for answer in dialect.chunks(rows, rounds):
+                        yield self._response(answer)
+            except Exception as error:
+                yield self._response(dialect.failed(rows, explain(error)))
+                return
+
+    def _dialect(self, payload: InferenceRequest, streamed: bool) -> Dialect:
+        if translated.recognises(payload):
+            return translated.Translated(payload, self._generator, self._name, streamed)
+        if prompts := triton.find_prompts(payload, self._generator.template_inputs):
+            return triton.Triton(payload, prompts)
+        return Native(payload, self._generator, streamed)
+
+    def _response(self, answer: Answer) -> InferenceResponse:
+        return InferenceResponse(
+            model_name=self._name,
+            model_version=self._version,
+            parameters=Parameters(**answer.parameters),
+            outputs=[
+                ResponseOutput(
+                    name=name,
+                    shape=[len(values), 1] if answer.is_column else [len(values)],
+                    datatype="BYTES",
+                    parameters=Parameters(content_type="str"),
+                    data=[value.encode() for value in values],
+                )
+                for name, values in answer.outputs.items()
+            ],
+        )

@@ -1,0 +1,105 @@
+"""Our own tensors: `role`, `content` and `type` for a chat, or `prompt` and `text`."""
+
+from typing import Any
+
+from mlserver.types import InferenceRequest
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_json
+
+from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.options import ALIASES, Options, parse_options
+from mlserver_llm.generation.preparation import Prepared
+from mlserver_llm.generation.request import Delta, Message, Request
+from mlserver_llm.protocols.openai.call import TopCount
+from mlserver_llm.protocols.openai.chat import describe_calls, describe_tokens
+from mlserver_llm.protocols.v2 import conversation, tensors
+from mlserver_llm.protocols.v2.dialect import Answer, RowDialect
+
+_CHAT_TENSORS = ("role", "content", "type")
+_TOP_COUNT: TypeAdapter[int] = TypeAdapter(TopCount)
+
+_Prompt = str | list[Message] | tuple[int, ...]
+
+
+class Native(RowDialect):
+    def __init__(self, payload: InferenceRequest, generator: Generator, streamed: bool) -> None:
+        self._payload, self._streamed = payload, streamed
+        self._template_inputs = generator.template_inputs
+        self._chats = generator.chats and all(t.name != "prompt" for t in payload.inputs)
+
+    def requests(self) -> list[Request]:
+        given = tensors.by_name(self._payload)
+        prompt = given.pop("prompt", None)
+        variables = {name: tensors.read_strings(tensor) for name, tensor in given.items()}
+        chat = self._take(variables, conversation.MESSAGE_TENSORS)
+        tools = self._take(variables, conversation.TOOL_TENSORS)
+        kwargs = self._kwargs() | conversation.read_tool_options(tools)
+        logprobs = _take_logprobs(kwargs)
+
+        prompts: list[_Prompt]
+        if prompt is None:
+            prompts = [conversation.read_messages(chat)]
+        elif chat:
+            raise InvalidRequest("Send either tensor `prompt`, or `role` and `content`; not both.")
+        elif "INT" in tensors.datatype(prompt):
+            prompts = [*tensors.read_token_rows(prompt)]
+        else:
+            prompts = [*tensors.read_strings(prompt)]
+        if echo := prompt is not None and kwargs.get("echo") is True:
+            del kwargs["echo"]
+        options = parse_options(kwargs, echo)
+        return [Request(one, options, variables, echo=echo, logprobs=logprobs) for one in prompts]
+
+    def answer(
+        self, rows: list[Prepared], deltas: list[Delta], parameters: dict[str, Any]
+    ) -> Answer:
+        texts, count = [delta.text for delta in deltas], len(deltas)
+        outputs = {"text": texts}
+        if self._chats:
+            outputs = {"role": ["assistant"] * count, "content": texts, "type": ["text"] * count}
+        # Other outputs come only when asked for, so that a pipeline's next step meets no stranger.
+        if any(row.may_call for row in rows):
+            outputs["tool_calls"] = [_json(describe_calls(d.calls, self._streamed)) for d in deltas]
+        if any(row.may_reason for row in rows):
+            outputs["reasoning_content"] = [delta.reasoning for delta in deltas]
+        if any(row.job.sampling.logprobs is not None for row in rows):
+            outputs["logprobs"] = [_json(describe_tokens(delta.tokens)) for delta in deltas]
+        if any(row.choice for row in rows):
+            outputs["finish_reason"] = [d.finish.reason if d.finish else "" for d in deltas]
+        return Answer(outputs, parameters)
+
+    def _take(
+        self, variables: conversation.Tensors, names: tuple[str, ...]
+    ) -> conversation.Tensors:
+        """Leaves to a `prompt_utils` template what it reads by name, but for the chat itself."""
+        ours = [
+            name for name in names if name in _CHAT_TENSORS or name not in self._template_inputs
+        ]
+        return {name: variables.pop(name) for name in ours if name in variables}
+
+    def _kwargs(self) -> dict[str, Any]:
+        parameters = tensors.read_parameters(self._payload)
+        if misplaced := [
+            key for key in parameters if key in Options.model_fields or key in ALIASES
+        ]:
+            raise InvalidRequest(f"The option `{misplaced[0]}` belongs inside `parameters.kwargs`.")
+        return tensors.take_kwargs(parameters)
+
+
+def _take_logprobs(kwargs: dict[str, Any]) -> int | None:
+    """Takes both of OpenAI's spellings: a number, or true with `top_logprobs`."""
+    name, count = "logprobs", kwargs.pop("logprobs", None)
+    top = kwargs.pop("top_logprobs", None)
+    if count is True:
+        name, count = "top_logprobs", top or 0
+    elif top:
+        raise InvalidRequest("`top_logprobs` needs `logprobs` to be true.")
+    try:
+        return None if count is None or count is False else _TOP_COUNT.validate_python(count)
+    except ValidationError as error:
+        raise InvalidRequest(f"Wrong option `{name}`: {error.errors()[0]['msg']}.") from None
+
+
+def _json(value: Any) -> str:
+    return to_json(value).decode()

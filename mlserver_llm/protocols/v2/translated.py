@@ -1,0 +1,119 @@
+"""OpenAI's chat calls, as Seldon Core 2's translator packs them.
+
+The translator hands its client the text of `output_all`, and turns any error status into a bare
+500 that Envoy retries. So everything, errors too, goes in that output with status 200.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from mlserver.types import InferenceRequest
+from pydantic_core import to_json
+
+from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.preparation import Prepared
+from mlserver_llm.generation.request import CallDelta, Delta, Finish, Request
+from mlserver_llm.protocols.exchange import Json, read_call
+from mlserver_llm.protocols.failures import Failure
+from mlserver_llm.protocols.openai import ChatCall
+from mlserver_llm.protocols.rows import Rounds
+from mlserver_llm.protocols.v2 import conversation, tensors
+from mlserver_llm.protocols.v2.dialect import Answer, Answers, totals
+
+# The translator drops a stream at an event of 64 KiB. Text is in one twice, and escaped twice.
+_MOST_CHARACTERS = 1000
+
+
+def recognises(payload: InferenceRequest) -> bool:
+    parameters, names = tensors.read_parameters(payload), {t.name for t in payload.inputs}
+    kwargs = parameters.get("kwargs")
+    return (
+        isinstance(kwargs, dict)
+        and kwargs == parameters.get("llm_parameters")
+        and {"role"} <= names <= {*conversation.MESSAGE_TENSORS, *conversation.TOOL_TENSORS}
+    )
+
+
+class Translated:
+    errors_in_band = True
+
+    def __init__(
+        self, payload: InferenceRequest, generator: Generator, name: str, streamed: bool
+    ) -> None:
+        self._payload, self._generator, self._streamed = payload, generator, streamed
+        self._model = re.sub(r"_\d+$", "", name)  # Core 2 appends its version
+        self._kwargs: Json = tensors.read_parameters(payload)["kwargs"]
+
+    def requests(self) -> list[Request]:
+        if self._kwargs.get("stream") is (not self._streamed):
+            right = "infer" if self._streamed else "infer_stream"
+            raise InvalidRequest(
+                f"`stream` is {str(not self._streamed).lower()}, but in Seldon Core 2 the URL "
+                f"decides that: use the base URL /v2/models/{self._model}/{right}."
+            )
+        given = {n: tensors.read_strings(t) for n, t in tensors.by_name(self._payload).items()}
+        tools = {name: given.pop(name) for name in conversation.TOOL_TENSORS if name in given}
+        body = self._kwargs | conversation.read_tool_options(tools)
+        body["messages"] = conversation.read_messages(given, needs_content=False)
+        self._call = read_call(ChatCall, body | {"stream": self._streamed})
+        return self._call.requests(self._generator)
+
+    def whole(self, rows: list[Prepared], replies: list[Delta]) -> Answer:
+        body = to_json(self._call.whole(self._model, replies)).decode()
+        return _answer(body, replies[0].text, totals([r.finish for r in replies if r.finish]))
+
+    async def chunks(self, rows: list[Prepared], rounds: Rounds) -> Answers:
+        finishes: list[Finish] = []
+
+        async def sliced() -> Rounds:
+            async for deltas in rounds:
+                for row, delta in deltas.items():
+                    finishes.extend([delta.finish] if delta.finish else [])
+                    for part in _slices(delta):
+                        yield {row: part}
+
+        async for chunk in self._call.chunks(self._model, sliced(), len(rows)):
+            text = "".join(one["delta"]["content"] for one in chunk["choices"] if not one["index"])
+            yield _answer(to_json(chunk).decode(), text, {})
+        yield _answer("[DONE]", "", totals(finishes))
+
+    def failed(self, rows: list[Prepared], failure: Failure) -> Answer:
+        failure = replace(failure, message=failure.message[:_MOST_CHARACTERS])
+        body = to_json(ChatCall.error(failure)).decode()
+        if not self._streamed and self._kwargs.get("stream") is True and self._reads_only_events():
+            body = f"data: {body}\n\n"
+        return _answer(body, "", {"error": failure.message})
+
+    def _reads_only_events(self) -> bool:
+        """OpenAI's SDKs would take a plain error for an empty stream."""
+        headers = self._payload.parameters.headers or {}
+        return "x-stainless-lang" in headers or "text/event-stream" in headers.get("accept", "")
+
+
+def _answer(body: str, text: str, parameters: Json) -> Answer:
+    chat = {"role": ["assistant"], "content": [text], "type": ["text"]}
+    return Answer({**chat, "output_all": [body]}, parameters)
+
+
+def _slices(delta: Delta) -> list[Delta]:
+    """A client that lags gets many tokens in one delta."""
+    size = len(delta.text) + len(delta.reasoning) + sum(len(c.arguments) for c in delta.calls)
+    if size <= _MOST_CHARACTERS and len(delta.tokens) <= 1 and len(delta.calls) <= 1:
+        return [delta]
+    parts = [Delta("", reasoning=piece) for piece in _cut(delta.reasoning)]
+    if "".join(token.text for token in delta.tokens) == delta.text:
+        parts += [Delta(token.text, tokens=[token]) for token in delta.tokens]
+    else:
+        parts += [Delta(piece) for piece in _cut(delta.text)]
+        parts += [Delta("", tokens=[token]) for token in delta.tokens]
+    for call in delta.calls:
+        first, *rest = list(_cut(call.arguments)) or [""]
+        parts.append(Delta("", calls=[replace(call, arguments=first)]))
+        parts += [Delta("", calls=[CallDelta(call.index, piece)]) for piece in rest]
+    return [*parts[:-1], replace(parts[-1], finish=delta.finish)]
+
+
+def _cut(text: str) -> Iterator[str]:
+    return (text[at : at + _MOST_CHARACTERS] for at in range(0, len(text), _MOST_CHARACTERS))
