@@ -6,7 +6,8 @@ import threading
 from collections.abc import Collection
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer
+import tokenizers
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import Constraint, EngineConfig, Job
@@ -14,12 +15,15 @@ from mlserver_llm.errors import InvalidRequest, summarise
 from mlserver_llm.grammar import brief, to_grammar
 
 _CACHED_GRAMMARS = 64
+# Room for an object with the most optional properties that the server lets through.
+_LIMITS = LLParserLimits(max_items_in_row=10_000)
+_END = "<|the end of a constraint|>"
 _SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
 
 
 class GrammarGuide:
-    def __init__(self, matcher: LLMatcher, stop_ids: Collection[int]) -> None:
-        self._matcher, self._stop_ids = matcher, stop_ids
+    def __init__(self, matcher: LLMatcher, own_end: int, stop_ids: Collection[int]) -> None:
+        self._matcher, self._own_end, self._stop_ids = matcher, own_end, stop_ids
 
     @property
     def complete(self) -> bool:
@@ -35,7 +39,7 @@ class GrammarGuide:
 
     def allowed(self) -> bytearray:
         allowed = bytearray(self._matcher.compute_logit_bias())
-        allowed[-1] = 0  # llguidance's end token
+        allowed[self._own_end] = 0
         if self._matcher.is_accepting():
             for token in self._stop_ids:
                 allowed[token] = 1
@@ -56,7 +60,9 @@ class Guides:
 
     def start(self, job: Job) -> GrammarGuide:
         assert job.constraint
-        guide = GrammarGuide(self._compile(job.constraint).deep_copy(), job.stop_ids)
+        matcher = self._compile(job.constraint).deep_copy()
+        assert self._vocabulary
+        guide = GrammarGuide(matcher, self._vocabulary.eos_token, job.stop_ids)
         for token in job.generated:
             guide.advance(token)
         if guide.error:
@@ -71,7 +77,7 @@ class Guides:
                 raise InvalidRequest(
                     f"Structured output can't read this model's tokenizer ({summarise(error)})."
                 ) from error
-        return LLMatcher(self._vocabulary, to_grammar(constraint), log_level=0)
+        return LLMatcher(self._vocabulary, to_grammar(constraint), log_level=0, limits=_LIMITS)
 
     def _read_vocabulary(self) -> LLTokenizer:
         described = _describe_tokenizer(self._config)
@@ -80,10 +86,11 @@ class Guides:
             # The same thing, in the one spelling that llguidance knows.
             steps = [_SPACE, {"type": "ByteFallback"}]
             described["decoder"] = {"type": "Sequence", "decoders": steps}
-        added = (token["id"] + 1 for token in described.get("added_tokens") or ())
-        size = max(self._vocab_size, len(described["model"]["vocab"]), *added)
         # Each job has end tokens of its own, so llguidance gets one that the model lacks.
-        return LLTokenizer(json.dumps(described), n_vocab=size + 1, eos_token=size)
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(described))
+        tokenizer.add_special_tokens([_END])
+        size = max(self._vocab_size, tokenizer.get_vocab_size())
+        return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=tokenizer.token_to_id(_END))
 
 
 def _describe_tokenizer(config: EngineConfig) -> dict[str, Any]:

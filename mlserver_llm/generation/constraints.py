@@ -8,13 +8,14 @@ from llguidance import LLMatcher
 from pydantic import PlainValidator
 
 from mlserver_llm.contract import Constraint
-from mlserver_llm.errors import either, shorten
+from mlserver_llm.errors import either
+from mlserver_llm.generation.schema_limits import (
+    LONGEST_REGEX,
+    LONGEST_SOURCE,
+    check_length,
+    check_schema,
+)
 from mlserver_llm.grammar import brief, to_grammar
-
-# Compile time grows faster than size, so these keep a refusal or a compile to about a second.
-_MOST_CHARACTERS = 200_000
-_MOST_PROPERTIES = 1000
-_DEEPEST = 64
 
 SHORT_FORMS = {
     "guided_json": "json",
@@ -55,6 +56,7 @@ def _read_format(given: Any) -> Constraint | Literal["text"]:
     if kind == "regex":
         if not (isinstance(value, str) and value):
             raise ValueError("The regex should be a string, and not empty")
+        check_length(value, LONGEST_REGEX)
         return _checked(Constraint("regex", value))
     if not (isinstance(value, list) and value and all(isinstance(v, str) and v for v in value)):
         raise ValueError("The choice should be a list of strings, with none empty")
@@ -73,30 +75,13 @@ def json_constraint(schema: Any) -> Constraint:
             raise ValueError("The schema is not valid JSON") from None
     if not isinstance(schema, dict):
         raise ValueError("The schema should be an object")
-    _check_shape(schema, 0)
+    check_schema(schema)
     return _checked(Constraint("json", json.dumps(schema, ensure_ascii=False, allow_nan=False)))
-
-
-def _check_shape(part: Any, depth: int) -> None:
-    if depth > _DEEPEST:
-        raise ValueError(f"The schema is nested more than {_DEEPEST} levels deep")
-    if isinstance(part, dict):
-        properties, target = part.get("properties"), part.get("$ref")
-        if isinstance(properties, dict) and len(properties) > _MOST_PROPERTIES:
-            raise ValueError(f"An object has {len(properties)} properties, over {_MOST_PROPERTIES}")
-        # Some engines would fetch it.
-        if isinstance(target, str) and not target.startswith("#"):
-            raise ValueError(f"A `$ref` must point into the schema, not to {shorten(target)!r}")
-        part = list(part.values())
-    if isinstance(part, list):
-        for item in part:
-            _check_shape(item, depth + 1)
 
 
 @functools.lru_cache(64)
 def _checked(constraint: Constraint) -> Constraint:
-    if (size := len(constraint.source)) > _MOST_CHARACTERS:
-        raise ValueError(f"It has {size} characters, and the limit is {_MOST_CHARACTERS}")
+    check_length(constraint.source, LONGEST_SOURCE)
     if error := LLMatcher.validate_grammar(to_grammar(constraint)):
         raise ValueError(brief(error))
     return constraint

@@ -19,6 +19,7 @@ from tests.support.server import (
     wait_until,
     write_settings,
 )
+from tests.support.translator import translate
 
 LETTER = {"logit_bias": {"70": 100}}  # so that every token is a chunk
 ENDLESS = chat("a", **LETTER)
@@ -214,3 +215,64 @@ def test_the_worker_does_not_outlive_the_server(endless_model, tmp_path, how):
         server.process.send_signal(how)
         server.process.wait(30)
         wait_until(lambda: has_ended(worker), 10)
+
+
+def test_routes_follow_loads_and_unloads(server, root, load, endless_model):
+    def names():
+        return [card["id"] for card in server.http.get("/v1/models").json()["data"]]
+
+    def generate(**body):
+        body = {"prompt": "a", "max_tokens": 2, "stream": False, **LETTER, **body}
+        return server.http.post("/generate", json=body)
+
+    # The first to load owns the routes.
+    write_settings(root / "first", {"model": str(endless_model), "threads": 1})
+    server.load("first").raise_for_status()
+    load().raise_for_status()
+    assert names() == ["first", "m"]
+    assert (generate().status_code, generate(model="m").json()) == (400, {"text": "dd"})
+    server.unload("first").raise_for_status()
+    assert names() == ["m"]
+    assert (generate().json(), generate(model="first").status_code) == ({"text": "dd"}, 404)
+
+    [worker] = server.workers()
+    worker.kill()
+    for path in ("/ping", "/health", "/triton/v2/health/ready"):
+        wait_until(lambda path=path: server.http.get(path).status_code == 503, 20)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/invocations", {"inputs": "a", "parameters": {"max_new_tokens": 900_000}}),
+        ("/generate", {"prompt": "a"}),
+        ("/triton/v2/models/m/generate_stream", {"text_input": "a"}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 900_000, "n": 2}),
+    ],
+)
+def test_each_format_streams_at_once_and_stops_when_its_client_leaves(server, load, path, body):
+    load(max_num_seqs=2, max_queue=0).raise_for_status()
+    both_places = chat("a", max_tokens=1, n=2)
+    with server.http.stream("POST", path, json=body | LETTER | {"stream": True}) as response:
+        assert response.headers.get("Content-Encoding") != "gzip"
+        assert b"d" in next(parts := response.iter_bytes())
+        assert server.post("m", both_places).status_code == 429
+        assert next(parts)
+    wait_until(lambda: server.post("m", both_places).status_code == 200, 20)
+
+
+def test_core2s_clients_are_told_of_overload_under_the_name_they_know(server, root, endless_model):
+    settings = {"model": str(endless_model), "max_num_seqs": 1, "max_queue": 0}
+    write_settings(root / "m_3", settings)
+    server.load("m_3").raise_for_status()
+    body = translate(OPENAI_ENDLESS)
+    try:
+        with server.open_stream("m_3", body) as response:
+            first = next(chunks := read_events(response))
+            assert json.loads(output(first, "output_all")[0])["model"] == "m"
+            [refusal] = output(server.infer("m_3", body), "output_all")
+            assert json.loads(refusal)["error"]["type"] == "rate_limit_error"
+            server.unload("m_3")
+            assert "unloaded" in output(list(chunks)[-1], "output_all")[0]
+    finally:
+        server.unload("m_3")

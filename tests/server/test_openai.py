@@ -1,20 +1,20 @@
+import asyncio
+
 import openai
 import pytest
+
+from tests.support.chats import gist, streamed_gist, strict_client, user
 
 QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture
-def create(server):
-    with openai.OpenAI(
-        base_url=f"{server.url}/v1", api_key="none", max_retries=0, _strict_response_validation=True
-    ) as client:
+def create(client):
+    def create(content=QUESTION, **options):
+        defaults = {"model": "chat", "messages": user(content), "max_tokens": 20}
+        return client.chat.completions.create(**defaults | options)
 
-        def create(content=QUESTION, **options):
-            defaults = {"messages": [{"role": "user", "content": content}], "max_tokens": 20}
-            return client.chat.completions.create(**{"model": "chat", **defaults, **options})
-
-        yield create
+    return create
 
 
 def test_whole_and_streamed_with_usage(create):
@@ -78,6 +78,9 @@ def test_text_parts_and_null_content_render_as_plain_strings(create):
         ({"messages": [{"role": "user", "contnet": "hi"}]}, "needs `content`"),
         ({"content": 5}, "`messages.0.content`"),
         ({"content": [{"type": "image_url", "image_url": {}}]}, "image_url"),
+        ({"content": [{"type": "input_audio", "input_audio": {}}]}, "input_audio"),
+        ({"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "`audio`"),
+        ({"web_search_options": {}}, "`web_search_options`"),
         ({"content": "a" * 300, "model": "tiny"}, "318 tokens"),
         ({"temperature": -1}, "`temperature`"),
         ({"n": 0}, "`n`"),
@@ -96,3 +99,58 @@ def test_a_body_that_is_no_json_object(server, body):
     response = server.http.post("/v1/chat/completions", content=body)
     assert response.status_code == 400
     assert "body" in response.json()["error"]["message"]
+
+
+def test_several_choices_of_different_lengths(create):
+    options = {"content": "Say a word.", "n": 4, "seed": 2}
+    reply = create(**options)
+    assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
+    assert len({len(choice.message.content) for choice in reply.choices}) > 1
+    alone = [create("Say a word.", seed=2 + index).usage for index in range(4)]
+    assert reply.usage.prompt_tokens == alone[0].prompt_tokens
+    assert reply.usage.completion_tokens == sum(usage.completion_tokens for usage in alone)
+    chunks = list(create(stream=True, **options))
+    for choice in reply.choices:
+        own = [chunk for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert own[0].choices[0].delta.role == "assistant"
+        assert streamed_gist(own) == gist(choice)
+
+
+def test_the_async_client(server):
+    async def ask():
+        async with strict_client(f"{server.url}/v1", openai.AsyncOpenAI) as client:
+            options = {"model": "chat", "messages": user(QUESTION), "temperature": 0}
+            whole, stream = await asyncio.gather(
+                client.chat.completions.create(**options),
+                client.chat.completions.create(stream=True, **options),
+            )
+            return gist(whole.choices[0]), streamed_gist([chunk async for chunk in stream])
+
+    whole, streamed = asyncio.run(ask())
+    assert (whole, "Paris" in whole[1]) == (streamed, True)
+
+
+def test_nulls_and_harmless_fields_pass(create):
+    nulls = dict.fromkeys(
+        ["n", "stop", "tools", "tool_choice", "response_format", "audio", "stream"]
+    )
+    harmless = {"user": "a", "metadata": {"a": "b"}, "store": True}
+    assert create(temperature=0, **nulls, **harmless).choices == create(temperature=0).choices
+
+
+def test_an_error_has_openais_param_and_code(create):
+    def refusal(**options):
+        with pytest.raises(openai.APIStatusError) as caught:
+            create(**options)
+        return caught.value.status_code, caught.value.param, caught.value.code
+
+    assert refusal(top_p=2) == (400, "top_p", None)
+    assert refusal(content="a" * 300, model="tiny") == (400, None, "context_length_exceeded")
+    assert refusal(model="absent") == (404, None, "model_not_found")
+
+
+def test_models(client):
+    assert {"chat", "gpt2", "t5", "tiny"} <= {model.id for model in client.models.list()}
+    assert client.models.retrieve("tiny").max_model_len == 256
+    with pytest.raises(openai.NotFoundError):
+        client.models.retrieve("absent")

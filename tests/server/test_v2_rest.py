@@ -77,6 +77,23 @@ def test_completions_have_a_row_for_each_prompt(server):
     assert reply["parameters"]["completion_tokens"] == 6
 
 
+def test_choices_logprobs_and_echo(server):
+    body = chat(
+        "Say a word.", n=2, temperature=1, seed=1, max_tokens=5, logprobs=True, top_logprobs=2
+    )
+    reply, chunks = server.infer("chat", body), server.stream("chat", body)
+    assert output(reply, "role") == ["assistant"] * 2
+    for row, text in enumerate(output(reply)):
+        entries = json.loads(output(reply, "logprobs")[row])
+        assert "".join(entry["token"] for entry in entries) == text == joined(chunks, row=row)
+        assert {len(entry["top_logprobs"]) for entry in entries} == {2}
+        assert joined(chunks, "finish_reason", row) == output(reply, "finish_reason")[row] != ""
+
+    scored = server.infer("gpt2", completion("One, two", echo=True, logprobs=0, max_tokens=0))
+    first, *rest = json.loads(output(scored, "logprobs")[0])
+    assert (output(scored, "text"), first["logprob"], len(rest)) == (["One, two"], None, 2)
+
+
 def test_a_chat_model_takes_raw_prompts_but_a_completions_model_no_messages(server):
     reply = server.infer("chat", completion("The capital of France is", max_tokens=1))
     assert output(reply, "text") == [" Paris"]

@@ -1,0 +1,108 @@
+"""Models that say what a test tells them to, in each family's own markers.
+
+A scripted server behind the remote backend stands in for the weights.
+"""
+
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import transformers
+
+from tests.support.models import save_byte_tokenizer, tiny_config
+
+
+def _template(tools, turn, call, opening):
+    return (
+        f"{{% if tools %}}{tools}{{% endif %}}{{% for m in messages %}}{turn}"
+        f"{{% for c in m.tool_calls or [] %}}{call}{{% endfor %}}</s>{{% endfor %}}{opening}"
+    )
+
+
+_LISTED = "{{ tools | map(attribute='function') | list | tojson }}"
+_TURN = "{{ m.role }}{{ m.tool_call_id }}: {{ m.content }}"
+_TAGGED = "<tool_call>{{ c.function | tojson }}</tool_call>"
+_TAGS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
+FAMILIES = {
+    "hermes": (
+        _template(
+            _LISTED,
+            _TURN,
+            _TAGGED,
+            "assistant:{% if enable_thinking is false %}<think></think>{% endif %}",
+        ),
+        _TAGS,
+    ),
+    "opened": (_template(_LISTED, _TURN, _TAGGED, "assistant:<think>\n"), _TAGS),
+    "llama3": (
+        _template(
+            _LISTED,
+            "<|start_header_id|>" + _TURN,
+            '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}',
+            "<|start_header_id|>assistant:",
+        ),
+        ["<|start_header_id|>", "<|python_tag|>"],
+    ),
+    "mistral": (
+        _template(_LISTED, _TURN, "[TOOL_CALLS]{{ c.id }}{{ c.function | tojson }}", ""),
+        ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
+    ),
+    "harmony": (
+        _template(
+            _LISTED,
+            "<|start|>{{ m.role }}<|message|>{{ m.content }}",
+            "<|channel|>to=functions.{{ c.function.name }}",
+            "{{ reasoning_effort }}<|start|>assistant",
+        ),
+        ["<|channel|>", "<|start|>", "<|message|>", "<|constrain|>", "<|end|>", "<|call|>"],
+    ),
+    "generic": ("{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}", []),
+}
+
+
+def save_family(folder, template, markers):
+    save_byte_tokenizer(folder, template)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(markers, special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    config = tiny_config("llama", vocab_size=len(tokenizer), max_position_embeddings=200_000)
+    config.save_pretrained(folder)
+    return tokenizer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.reply(json.dumps({"data": [{"id": "parrot", "owned_by": "vllm"}]}))
+
+    def do_POST(self):
+        parrot = self.server
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        parrot.heard.append(body | {"text": parrot.tokenizer.decode(body["prompt"])})
+        ids = parrot.tokenizer.encode(parrot.lines.pop(0) + "</s>")
+        chunks = ({"choices": [{"token_ids": [token]}]} for token in ids)
+        self.reply("".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
+
+    def reply(self, text):
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def log_message(self, *_):
+        pass
+
+
+class _Parrot(ThreadingHTTPServer):
+    def will_say(self, tokenizer, *lines):
+        self.tokenizer, self.lines, self.heard = tokenizer, list(lines), []
+
+    def handle_error(self, *_):
+        pass  # a cancel drops the connection
+
+
+@contextmanager
+def running():
+    with _Parrot(("127.0.0.1", 0), _Handler) as parrot:
+        threading.Thread(target=parrot.serve_forever, args=(0.01,), daemon=True).start()
+        yield parrot
+        parrot.shutdown()
