@@ -1,13 +1,14 @@
 VENV := .venv
 BIN := $(VENV)/bin
+EVALUATORS := build/evaluators
 QUANTIZED := build/quantized
 TRANSFORMERS_4 := build/transformers-4
 REFERENCE := tests/quantization/reference
 KERNELS := setup.py $(wildcard mlserver_llm/kernels/csrc/*)
 SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: serve test lint format clean bench bench-formats bench-memory bench-vllm
-.PHONY: test-backend test-install test-quantized test-transformers-4
+.PHONY: serve test lint format clean bench bench-constraints bench-formats bench-memory bench-vllm
+.PHONY: test-backend test-evaluators test-install test-quantized test-transformers-4
 
 serve: $(VENV)/installed
 	$(BIN)/mlserver start settings_examples/quickstart
@@ -33,6 +34,9 @@ test-transformers-4: $(VENV)/installed-dev $(TRANSFORMERS_4)/made
 	PYTHONPATH="$(CURDIR)/$(TRANSFORMERS_4)" $(BIN)/pytest --disable-plugin-autoload \
 		tests/backends tests/generation tests/server
 
+test-evaluators: $(VENV)/installed-dev $(EVALUATORS)/made
+	EVALUATORS_BIN="$(CURDIR)/$(EVALUATORS)/bin" $(BIN)/pytest -m evaluators
+
 test-install: $(VENV)/installed-dev
 	$(BIN)/pytest -m install
 
@@ -46,6 +50,9 @@ bench: $(VENV)/installed-dev
 bench-vllm: $(VENV)/installed-dev
 	@test -n "$(VLLM_PYTHON)" || { echo "Usage: make bench-vllm VLLM_PYTHON=<an interpreter that has vLLM>" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.vllm_overhead "$(VLLM_PYTHON)"
+
+bench-constraints: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.constraints
 
 bench-formats: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.formats $(if $(PEER),--peer "$(PEER)")
@@ -69,6 +76,12 @@ $(QUANTIZED)/made: $(REFERENCE)/requirements.txt $(REFERENCE)/quantize.py | $(BI
 	$(BIN)/python -m venv $(QUANTIZED)/env
 	$(QUANTIZED)/env/bin/pip install --requirement $(REFERENCE)/requirements.txt
 	cd $(QUANTIZED) && GPTQMODEL_CPU_WORKERS=2 env/bin/python "$(CURDIR)/$(REFERENCE)/quantize.py" real .
+	touch $@
+
+$(EVALUATORS)/made: tests/evaluators/requirements.txt | $(BIN)/pip
+	rm -rf $(EVALUATORS)
+	$(BIN)/python -m venv $(EVALUATORS)
+	$(EVALUATORS)/bin/pip install --requirement $<
 	touch $@
 
 # Laid over the environment, in place of its transformers 5.

@@ -40,12 +40,13 @@ class ChatClient:
             raise BenchError(f"{self._url} does not stream OpenAI's format: {error!r}") from error
 
     async def _time(self, call: Call) -> Timing:
+        constrained = {"type": "json_schema", "json_schema": {"name": "a", "schema": call.schema}}
         body = {
             **self._model,
             "messages": call.messages,
             "max_tokens": call.new_tokens,
             "temperature": 0,
-            "ignore_eos": True,
+            **({"response_format": constrained} if call.schema else {"ignore_eos": True}),
             "stream": True,
             "stream_options": {"include_usage": True},
         }

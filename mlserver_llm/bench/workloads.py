@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from typing import Any
 
 # Common enough to be one token each in the usual vocabularies.
 _WORDS = """
@@ -19,6 +20,7 @@ _WORDS = """
 class Call:
     messages: list[dict[str, str]]
     new_tokens: int
+    schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Workload:
     new_tokens: tuple[int, int]
     shared_tokens: int = 0
     """A system prompt that every request begins with, besides `prompt_tokens`."""
+    schema: dict[str, Any] | None = None
+    """For constrained replies. It must need more than `new_tokens`."""
 
     def calls(self, seed: int, template_tokens: int) -> list[Call]:
         """`template_tokens` is what the server's chat template adds to a lone user message."""
@@ -42,7 +46,7 @@ class Workload:
         for _ in range(self.requests):
             count = max(8, lengths.randint(*self.prompt_tokens) - template_tokens)
             user = {"role": "user", "content": random_words(words, count)}
-            calls.append(Call([*shared, user], lengths.randint(*self.new_tokens)))
+            calls.append(Call([*shared, user], lengths.randint(*self.new_tokens), self.schema))
         return calls
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 import subprocess
 import time
 from collections.abc import AsyncGenerator
@@ -25,6 +26,13 @@ class _Mailbox:
         self.events: list[Event] = []
         self.failure: RequestError | None = None
         self.changed = asyncio.Event()
+
+
+class _GivenSocket(socket.socket):
+    """One that the event loop closes. uvloop may not tell it, if a connection ends as it begins."""
+
+    def __del__(self) -> None:
+        self.detach()  # by now its number may be another connection's
 
 
 class Worker(asyncio.Protocol):
@@ -58,7 +66,8 @@ class Worker(asyncio.Protocol):
 
     async def start(self) -> Capabilities:
         self._process, ours = launch.start_worker(self._config)
-        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
+        given = _GivenSocket(fileno=ours.detach())
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=given)
         self._transport.write(channel.encode("load", self._config))
         return await self._loaded
 

@@ -50,12 +50,10 @@ def test_parse_with_a_pydantic_model(client):
 
 
 def test_json_object(create):
-    [choice] = create(
-        "Ada is 36. Give only her age, as JSON.",
-        response_format={"type": "json_object"},
-        temperature=0,
-    )
-    assert isinstance(json.loads(choice.message.content), dict)
+    brief = {109: 6}  # a closing brace
+    choices = create(response_format={"type": "json_object"}, n=8, seed=1, logit_bias=brief)
+    whole = [choice.message.content for choice in choices if choice.finish_reason == "stop"]
+    assert {type(json.loads(text)) for text in whole} == {dict}
 
 
 def test_a_bias_toward_whitespace_still_gives_json(create):
