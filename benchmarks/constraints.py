@@ -42,7 +42,8 @@ def cost(rounds: int, model: str, quantization: str) -> None:
     click.echo(
         f"{model}, quantization={quantization}, median of {rounds}: "
         f"{statistics.median(plain):.1f} tokens/s free, {statistics.median(constrained):.1f} "
-        f"constrained; ratio {statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})"
+        f"constrained; ratio {statistics.median(ratios):.3f} "
+        f"({min(ratios):.3f} to {max(ratios):.3f})"
     )
 
 
