@@ -17,7 +17,14 @@ from mlserver_llm.settings import Settings
 
 logger = logging.getLogger("mlserver.llm")
 
+_PROBE = "probe_of_the_template"
 _GREETING = [{"role": "user", "content": "Hello"}]
+_CALL = {"id": "123456789", "function": {"name": "f", "arguments": f'{{"a": "{_PROBE}"}}'}}
+_CALL_AND_RESULT: list[Message] = [
+    *_GREETING,
+    {"role": "assistant", "content": "", "tool_calls": [{"type": "function", **_CALL}]},
+    {"role": "tool", "content": "Done", "tool_call_id": _CALL["id"]},
+]
 # A checkpoint's template may silently skip a message in any other role.
 _ROLES = ("system", "user", "assistant", "tool", "ipython")
 
@@ -39,10 +46,19 @@ class Prompter:
                 f"Model {settings.engine.model!r} has no chat template: set `model_type` to "
                 "'completions', or name a template file in `prompt_utils.prompt_options.uri`."
             )
+        self._takes_parts = False
         if self._chats or self._template:
             self._check_template()
+        if self._chats and not self._template:
+            # Some templates of vision models silently drop a `content` that is a string.
+            plain = [{"role": "user", "content": _PROBE}]
+            self._takes_parts = not self._shows(plain) and self._shows(_in_parts(plain))
         self._source = self._template or str(tokenizer.pretrained.chat_template or "")
-        self.format = formats.detect(self._source, self._chats and self._lists_tools())
+        tool = Tool(function=Function(name=_PROBE)).for_template()
+        self.format = formats.detect(self._source, self._chats and self._shows(_GREETING, [tool]))
+        self._reads_calls = "tool_calls" in self._source and (
+            bool(self._template) or self._shows(_CALL_AND_RESULT)
+        )
         self.may_reason = self.format is formats.HARMONY or "think>" in self._source
         # The names in a `prompt_utils` template that are no attribute and no key.
         self.template_inputs = frozenset(re.findall(r"(?<![\w.'\"])\w+", self._template or ""))
@@ -130,8 +146,8 @@ class Prompter:
         is_generic = self.format is formats.GENERIC
         if is_generic and not tools:
             has_calls = any(message.get("tool_calls") for message in messages)
-            # A template of an unknown format that reads calls gets them as they came.
-            if not has_calls or "tool_calls" in self._source:
+            # A template of an unknown format gets calls as they came, if it can read them so.
+            if not has_calls or self._reads_calls:
                 return list(map(self._for_template, messages)), []
         messages = [self._for_template(history.with_read_calls(message)) for message in messages]
         if is_generic:
@@ -151,10 +167,10 @@ class Prompter:
             )
         return hidden
 
-    def _lists_tools(self) -> bool:
-        probe = Tool(function=Function(name="probe_of_the_template")).for_template()
+    def _shows(self, messages: list[Message], tools: list[Any] | None = None) -> bool:
+        """Whether `_PROBE`, somewhere in these, gets into the prompt."""
         try:
-            return "probe_of_the_template" in self._render(_GREETING, {}, [probe])
+            return _PROBE in self._render(messages, {}, tools)
         except Exception:
             return False
 
@@ -166,7 +182,7 @@ class Prompter:
             raise InvalidRequest(f"`{clashes[0]}` can't be the name of a template variable.")
         # transformers runs every template in Jinja's immutable sandbox.
         [text] = self._tokenizer.pretrained.apply_chat_template(
-            [messages],
+            [_in_parts(messages) if self._takes_parts else messages],
             tools=tools or None,
             chat_template=self._template,
             add_generation_prompt=True,
@@ -186,6 +202,10 @@ class Prompter:
             raise LoadError(str(error)) from None
         except Exception:
             return  # it may need inputs that only a request brings
+
+
+def _in_parts(messages: list[Message]) -> list[Message]:
+    return [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
 
 
 def _characters(value: Any) -> int:

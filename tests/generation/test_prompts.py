@@ -188,3 +188,36 @@ def test_a_checkpoint_without_a_tokenizer_fails_the_load(tiny_llama, tmp_path):
     shutil.copy(tiny_llama / "config.json", tmp_path)
     with pytest.raises(LoadError, match="set `tokenizer`"):
         Tokenizer.load(Checkpoint(str(tmp_path)), False, None)
+
+
+def with_template(template):
+    pretrained = sentencepiece_tokenizer()
+    pretrained.chat_template = template
+    return Tokenizer(pretrained)
+
+
+@pytest.mark.parametrize(
+    ("shown", "expected"),
+    [
+        ("{{ call.function.arguments }}", 'Well?{"city": "Oslo"}rain'),
+        ("{{ call.function.arguments.items() | list }}", "<tool_call>"),
+        ("", "<tool_call>"),
+    ],
+)
+def test_earlier_calls_reach_any_template_when_no_tools_are_offered(encode, shown, expected):
+    calls = "{% for call in m.tool_calls or [] %}" + shown + "{% endfor %}"
+    tokenizer = with_template("{% for m in messages %}{{ m.content }}" + calls + "{% endfor %}")
+    call = {"id": "1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [
+        *user("Well?"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": "rain", "tool_call_id": "1"},
+    ]
+    text = tokenizer.decode(encode(tokenizer, messages))
+    assert expected in text
+    assert text.index("Oslo") < text.index("rain")
+
+
+def test_a_template_that_reads_only_lists_of_parts_loses_no_text(encode):
+    tokenizer = with_template("{% for part in messages[0].content %}{{ part.text }}{% endfor %}!")
+    assert tokenizer.decode(encode(tokenizer, user("Well?"))) == "Well?!"
