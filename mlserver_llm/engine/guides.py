@@ -2,6 +2,8 @@
 
 import functools
 import json
+import re
+import secrets
 import threading
 from collections.abc import Collection
 from typing import Any
@@ -17,7 +19,8 @@ from mlserver_llm.grammar import brief, to_grammar
 _CACHED_GRAMMARS = 64
 # Room for an object with the most optional properties that the server lets through.
 _LIMITS = LLParserLimits(max_items_in_row=10_000)
-_END = "<|the end of a constraint|>"
+_UNTYPED = secrets.token_hex(8)
+_END = f"<end {_UNTYPED}>"
 _SPACE = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
 
 
@@ -81,7 +84,8 @@ class Guides:
 
     def _read_vocabulary(self) -> LLTokenizer:
         described = _describe_tokenizer(self._config)
-        described |= {"padding": None, "truncation": None}
+        described |= {"padding": None, "truncation": None, "post_processor": None}
+        _rename_markers(described)
         if (described.get("decoder") or {}).get("type") == "Metaspace":
             # The same thing, in the one spelling that llguidance knows.
             steps = [_SPACE, {"type": "ByteFallback"}]
@@ -91,6 +95,28 @@ class Guides:
         tokenizer.add_special_tokens([_END])
         size = max(self._vocab_size, tokenizer.get_vocab_size())
         return LLTokenizer(tokenizer.to_str(), n_vocab=size, eos_token=tokenizer.token_to_id(_END))
+
+
+def _rename_markers(described: dict[str, Any]) -> None:
+    """llguidance would encode a constraint's `<think>` as that token, and then refuse it."""
+    model, added = described["model"], described.get("added_tokens") or []
+    names = {
+        token["content"]: f"<{token['id']} {_UNTYPED}>"
+        for token in added
+        if token.get("special") or re.fullmatch("<.*>", token["content"])
+    }
+    for merge in model.get("merges") or ():  # what these name must stay in the vocabulary
+        parts = merge.split(" ") if isinstance(merge, str) else merge
+        for name in (*parts, "".join(parts)):
+            names.pop(name, None)
+    for token in added:
+        token["content"] = names.get(token["content"], token["content"])
+    if isinstance(vocabulary := model["vocab"], dict):
+        model["vocab"] = {names.get(name, name): token for name, token in vocabulary.items()}
+    else:
+        model["vocab"] = [[names.get(name, name), score] for name, score in vocabulary]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
 
 
 def _describe_tokenizer(config: EngineConfig) -> dict[str, Any]:

@@ -4,11 +4,11 @@ import functools
 import json
 from typing import Annotated, Any, Literal
 
-from llguidance import LLMatcher
 from pydantic import PlainValidator
 
 from mlserver_llm.contract import Constraint
 from mlserver_llm.errors import either
+from mlserver_llm.generation.grammar_trial import find_fault
 from mlserver_llm.generation.schema_limits import (
     LONGEST_REGEX,
     LONGEST_SOURCE,
@@ -79,9 +79,13 @@ def json_constraint(schema: Any) -> Constraint:
     return _checked(Constraint("json", json.dumps(schema, ensure_ascii=False, allow_nan=False)))
 
 
-@functools.lru_cache(64)
 def _checked(constraint: Constraint) -> Constraint:
     check_length(constraint.source, LONGEST_SOURCE)
-    if error := LLMatcher.validate_grammar(to_grammar(constraint)):
-        raise ValueError(brief(error))
+    if fault := _fault(constraint):
+        raise ValueError(brief(fault))
     return constraint
+
+
+@functools.lru_cache(64)
+def _fault(constraint: Constraint) -> str:
+    return find_fault(to_grammar(constraint))

@@ -11,6 +11,7 @@ from mlserver_llm.generation.chat.tools import ToolChoice, Tools
 from mlserver_llm.generation.constraints import SHORT_FORMS, ResponseFormat, to_response_format
 from mlserver_llm.validation import Number, Whole, describe
 
+_SHORT_FORMATS = (*SHORT_FORMS, "structured_outputs")
 ALIASES = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
@@ -18,7 +19,7 @@ ALIASES = {
     "stop_strings": "stop",
     "stop_sequences": "stop",
     "num_return_sequences": "n",
-    **dict.fromkeys([*SHORT_FORMS, "structured_outputs"], "response_format"),
+    **dict.fromkeys(_SHORT_FORMATS, "response_format"),
 }
 NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -35,6 +36,12 @@ NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "modalities": (["text"],),
     "audio": (),
+    "beam_search_diversity_rate": (0,),
+    "embedding_bias_words": ("", [], [""]),
+    "embedding_bias_weights": ([], [0]),
+    "decoder_input_details": (False,),
+    "top_n_tokens": (0,),
+    "watermark": (False,),
     "verbosity": ("medium",),
     "functions": ([],),
     "function_call": ("none", "auto"),
@@ -102,6 +109,8 @@ def parse_options(
         if name == "best_of" and value == given.get("n"):
             continue
         if name == "response_format":
+            if value == {"type": "text"} and any(map(given.get, _SHORT_FORMATS)):
+                continue
             value = to_response_format(key, value)
         if name in NOT_SUPPORTED:
             raise InvalidRequest(f"The option `{key}` is not supported; leave it out.")

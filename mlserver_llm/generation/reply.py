@@ -1,12 +1,11 @@
 """Builds one reply from its engine's events: text, stop strings, calls, logprobs and counts."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 from mlserver_llm.contract import Event, Job
 from mlserver_llm.generation.chat.reader import Reader
 from mlserver_llm.generation.detokenizer import Detokenizer
-from mlserver_llm.generation.request import Delta, Finish, Reason, Token
+from mlserver_llm.generation.request import Delta, Finish, Reason, Token, join
 from mlserver_llm.generation.stops import StopStrings
 from mlserver_llm.generation.transcript import Transcript
 
@@ -30,6 +29,7 @@ class Reply:
         self._reader = reader
         self._text = "" if transcript else echo
         self._entries: list[Token] = []
+        self._read: list[Delta] = []  # the reasoning and calls that are not yet sent
         self._tokens = 0
         self._cached_tokens = 0
 
@@ -44,7 +44,7 @@ class Reply:
                 if self._transcript and pieces:
                     self._transcript.add(event.tokens[index], piece, event.logprobs[index])
                 self._tokens += tokens
-                self._add(self._stops.push(piece, self._tokens > self._job.sampling.min_tokens))
+                self._add(piece)
                 if self._stops.found or (self._reader and self._reader.done):
                     return self._last("stop")
             if event.finish_reason:
@@ -54,30 +54,33 @@ class Reply:
     def _text_of(self, token: int) -> str:
         return "" if token in self._stop_ids else self._detokenizer.push(token)
 
-    def _add(self, text: str, last: bool = False) -> None:
-        if self._transcript:
+    def _add(self, piece: str, last: bool = False) -> None:
+        """Stop strings are looked for in the content alone."""
+        reader, stops = self._reader, self._stops
+        if reader and not stops.found:
+            reader.push(piece, last)
+            self._read.append(read := reader.drain())
+            piece = read.text
+        text = stops.push(piece, self._tokens > self._job.sampling.min_tokens)
+        text += stops.held if last else ""
+        if self._transcript and reader and not reader.verbatim:
+            text = self._transcript.unsent + text
+            self._entries += self._transcript.release_all()
+        elif self._transcript:
             entries = self._transcript.release(len(text), last)
             self._entries += entries
             text = "".join(entry.text for entry in entries)
-        if self._reader:
-            self._reader.push(text, last)
-        else:
-            self._text += text
+        self._text += text
 
     def _last(self, reason: Reason) -> Delta:
-        self._add(self._stops.held, last=True)
-        if reason == "stop" and self._reader and self._reader.called:
-            reason = "tool_calls"
+        self._add("", last=True)
+        if reason == "stop" or self._stops.found:
+            reason = "tool_calls" if self._reader and self._reader.called else "stop"
         counts = len(self._job.prompt), self._tokens, self._cached_tokens
         return self._delta(Finish(reason, *counts, at_stop_string=self._stops.found))
 
     def _delta(self, finish: Finish | None = None) -> Delta:
-        if self._reader is None:
-            delta = Delta(self._text, finish, self._entries)
-            self._text, self._entries = "", []
-            return delta
-        delta = self._reader.drain()
-        if finish or (self._entries and not self._reader.holds_text):
-            delta = replace(delta, finish=finish, tokens=self._entries)
-            self._entries = []
+        read = join(self._read) if self._read else Delta("")
+        delta = Delta(self._text, finish, self._entries, read.reasoning, read.calls)
+        self._text, self._entries, self._read = "", [], []
         return delta

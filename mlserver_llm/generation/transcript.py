@@ -30,6 +30,16 @@ class Transcript:
     def add(self, token: int, piece: str, entry: Logprob | None) -> None:
         self._held.append((token, piece, entry))
 
+    @property
+    def unsent(self) -> str:
+        """The text that has been cleared, and waits for the rest of its token."""
+        return "".join(piece for _, piece, _ in self._held)[: self._cleared - self._sent]
+
+    def release_all(self) -> list[Token]:
+        """For a reply whose text is no longer what its tokens spell."""
+        self._cleared = self._sent
+        return self.release(sum(len(piece) for _, piece, _ in self._held), last=False)
+
     def release(self, characters: int, last: bool) -> list[Token]:
         """The tokens that so many more characters complete; at the end all, cut to the text."""
         self._cleared += characters

@@ -42,6 +42,12 @@ def read_requests(prompts: list[str], given: Json) -> list[Request]:
     if given.get("top_k") or given.get("runtime_top_k"):
         given |= {name: None for name in ("top_p", "runtime_top_p") if given.get(name) == 0}
     given |= {name: None for name in given if name.startswith("return_") and given[name] is False}
+    if given.get("stop") is False:  # its flag to cancel a request
+        del given["stop"]
+    if (given.get("beam_width") or given.get("num_beams") or 1) == 1:
+        given["len_penalty"] = None
+    else:
+        given |= {name: None for name in ("top_k", "runtime_top_k") if given.get(name) == 1}
     echo = excluded is False
     options = parse_options(given, echo, _ALIASES)
     return [Request(prompt, options, echo=echo) for prompt in prompts]

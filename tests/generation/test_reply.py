@@ -2,9 +2,13 @@ import random
 
 import pytest
 
-from mlserver_llm.contract import Event, Job, Sampling
+from mlserver_llm.contract import Event, Job, Logprob, Sampling
+from mlserver_llm.generation.chat.formats import HERMES
+from mlserver_llm.generation.chat.reader import Reader, Reading
 from mlserver_llm.generation.detokenizer import Detokenizer
 from mlserver_llm.generation.reply import Reply, StopStrings
+from mlserver_llm.generation.request import join
+from mlserver_llm.generation.transcript import Transcript
 
 TEXTS = ["the cat  sat , a dog .", "😀👩‍👩‍👧 the 你好，世界龘龘 a", "a\n\n the   end", "a \ufffd b"]  # noqa: RUF001
 
@@ -101,3 +105,18 @@ def test_text_from_an_engine_that_gives_no_ids(tokenizers):
     building = Reply(Job(0, [5], Sampling(9)), Detokenizer(tokenizers["smol"]), ["END"])
     assert building.extend([Event(0, text="so E", text_tokens=2)]).text == "so "
     assert building.extend([Event(0, text="ND", text_tokens=1)]).finish.completion_tokens == 3
+
+
+@pytest.mark.parametrize(
+    "text", ["The capital of France", "<think>The tal of</think>The capital of Fr"]
+)
+def test_logprobs_under_a_reader_lose_no_token_and_no_text(tokenizers, text):
+    smol = tokenizers["smol"]
+    ids = smol.encode(text)
+    job, reader = Job(0, [5], Sampling(99)), Reader(Reading(HERMES, reasons=True))
+    building = Reply(job, Detokenizer(smol), ["tal of F"], "", Transcript(smol, [5], []), reader)
+    deltas = [building.extend([Event(0, [i], logprobs=[Logprob(-1.0, [])])]) for i in ids]
+    whole = join(deltas)
+    assert (whole.text, [token.id for token in whole.tokens]) == ("The capi", ids)
+    if not whole.reasoning:
+        assert all("".join(token.text for token in one.tokens) == one.text for one in deltas)

@@ -142,6 +142,9 @@ def test_an_error_reaches_the_client_with_status_200(server, create, options, na
 def test_a_stream_value_against_the_url_names_the_right_url(server, create):
     with pytest.raises(openai.APIError, match="/v2/models/chat/infer_stream"):
         create(verb="infer", stream=True)
+    with pytest.raises(openai.APIResponseValidationError) as caught:  # as a strict client does
+        create(verb="infer_stream")
+    assert "/v2/models/chat/infer." in caught.value.body
     [chunk] = server.stream("chat", translate({"messages": user("a"), "stream": False}))
     message = json.loads(output(chunk, "output_all")[0])["error"]["message"]
     assert message.endswith("/v2/models/chat/infer.")

@@ -77,13 +77,19 @@ def test_regex_and_choice_over_v2_on_each_runner(server, model):
     "kwargs",
     [
         {"guided_json": {"const": "x"}},
-        {"guided_regex": '"x"'},
+        {"guided_regex": '"x"', "response_format": {"type": "text"}},
         {"guided_choice": ['"x"']},
         {"structured_outputs": {"json": '{"const": "x"}'}},
     ],
 )
 def test_vllms_spellings(server, kwargs):
     assert output(server.infer("tiny", chat("a", **kwargs))) == ['"x"']
+
+
+@pytest.mark.parametrize(("model", "marker"), [("chat", "<|im_end|>"), ("tiny", "</s>")])
+def test_a_marker_in_a_constraint_is_text(server, model, marker):
+    for wanted in (marker, "<filename>x"):
+        assert output(server.infer(model, chat("a", choice=[wanted]))) == [wanted]
 
 
 def test_a_constraint_leaves_its_neighbours_alone(create):
@@ -121,6 +127,7 @@ def chained(length):
         (as_format({"type": "integer", "minimum": 3, "maximum": 2}), "minimum"),
         (as_format(chained(5000)), "lead to further ones"),
         ({"type": "regex", "regex": "a?" * 90_000}, "the limit is 10000"),
+        (as_format({"patternProperties": {f"^a{i}$": {} for i in range(1500)}}), "too complex"),
         (as_format(nested(40)), "levels deep"),
         (as_format(record(**{f"p{i}": FLAG for i in range(5000)})), "5000 properties"),
         (as_format({"enum": [f"value {i}" for i in range(50_000)]}), "the limit is 200000"),

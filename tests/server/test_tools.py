@@ -95,6 +95,31 @@ def test_reasoning_comes_apart_from_the_answer(ask, family, line):
     assert ask(family, line) == ("Hm.", "Yes.", [], "stop")
 
 
+@pytest.mark.parametrize(
+    ("family", "line", "calls"),
+    [
+        ("hermes", "<think>A. B.</think>Yes. No.", []),
+        ("hermes", f"<think>A. B.</think>{TAGGED}Yes. No.", BOTH),
+        ("harmony", f"{ANALYSIS.replace('Hm.', 'A. B.')}<|channel|>final<|message|>Yes. No.", []),
+    ],
+)
+def test_stop_strings_cut_only_the_content(ask, family, line, calls):
+    reply = ask(family, line, tools=[WEATHER, CLOCK], stop=[".", "\n", "Paris", "assistant"])
+    assert reply == ("A. B.", "Yes", calls, "tool_calls" if calls else "stop")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"function_call": {"name": "weather", "arguments": PARIS}, "reasoning": {"id": "1"}},
+        {"tool_calls": [{"type": "custom", "custom": {"name": "weather", "input": PARIS}}]},
+    ],
+)
+def test_other_forms_of_an_earlier_call(ask, fields):
+    ask("hermes", "a", messages=[*user("a"), {"role": "assistant", **fields}, *user("b")])
+    assert WEATHER_CALL in ask.heard[0]["text"]
+
+
 def test_gpt_oss_calls_and_effort(ask):
     line = f"{ANALYSIS}<|channel|>commentary to=functions.weather<|message|>{PARIS}<|call|>"
     reply = ask("harmony", line, tools=[WEATHER], reasoning_effort="low")
@@ -148,7 +173,7 @@ def test_calls_and_reasoning_over_v2(server, script):
 @pytest.mark.parametrize("choice", ["required", NAMED])
 def test_a_forced_call_is_valid_on_a_model_that_knows_no_tools(client, choice):
     options = {"model": "chat", "messages": user("Weather in Paris?"), "temperature": 0}
-    options |= {"tools": [WEATHER], "tool_choice": choice}
+    options |= {"tools": [WEATHER], "tool_choice": choice, "stop": ["\n", "Paris"]}
     whole = gist(client.chat.completions.create(max_tokens=200, **options).choices[0])
     _, content, [(name, arguments), *_], reason = whole
     assert (content, name, reason) == ("", "weather", "tool_calls")
@@ -163,6 +188,7 @@ def test_a_forced_call_is_valid_on_a_model_that_knows_no_tools(client, choice):
     [
         ({"tools": [WEATHER, WEATHER]}, "2 tools named 'weather'"),
         ({"tools": [{"type": "custom", "custom": {}}]}, "`tools.0.type`"),
+        ({"tools": [{"function": {"name": "मौसम"}}]}, "`tools.0.function.name`"),
         ({"tools": [CLOCK], "tool_choice": NAMED}, "`tool_choice` names 'weather'"),
         ({"tools": [CLOCK], "tool_choice": "any"}, "`tool_choice`"),
         ({"tool_choice": "required"}, "no `tools`"),

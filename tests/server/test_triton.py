@@ -85,11 +85,13 @@ def generate(server):
 
 def test_the_flat_body_whole_and_streamed(server, generate):
     unused = {"bad_words": "", "stop_words": "", "pad_id": 2, "end_id": 2, "beam_width": 1}
+    unused |= {"stop": False, "len_penalty": 0.0, "beam_search_diversity_rate": 0.0}
     expected = {"model_name": "gpt2", "model_version": "1", "text_output": REPLY}
     assert generate(**unused, return_log_probs=False).json() == expected
     events = list(read_events(generate("generate_stream", parameters={"stream": True})))
     assert "".join(event["text_output"] for event in events) == REPLY
     assert generate(stop_words=[" five"]).json()["text_output"] == " four,"
+    assert generate(beam_width=2, top_k=1).json()["text_output"] == REPLY
     assert server.http.get("/triton/v2/health/ready").status_code == 200
 
 

@@ -172,3 +172,9 @@ def test_bad_input_is_422_by_name_and_harms_nothing(server, body, named):
 def test_a_huge_prompt_is_refused_without_being_tokenised(server):
     response = server.post("chat", chat("word " * 4_000_000))
     assert (response.status_code, "20000004 characters" in response.text) == (422, True)
+
+
+def test_a_clients_own_parameters_pass(server):
+    body = chat("a", max_tokens=1)
+    body["parameters"] |= {"choice": "b", "n": 1, "tools": []}
+    assert server.infer("tiny", body)["parameters"]["completion_tokens"] == 1

@@ -24,15 +24,15 @@ def with_read_calls(message: Message) -> Message:
     """With each call's arguments as an object, and no empty list of calls, as templates expect."""
     message, read = dict(message), []
     for call in message.pop("tool_calls", None) or ():
-        function = call.get("function", call)
+        function = call.get("function") or call.get("custom") or call
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise InvalidRequest("Each of a message's `tool_calls` needs a `function.name`.")
-        arguments = function.get("arguments") or {}
+        arguments = written = function.get("arguments") or function.get("input") or {}
         try:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
             _json(arguments).encode()
         except (ValueError, RecursionError):
-            arguments = function["arguments"]  # a model wrote it, and may have been cut short
+            arguments = written  # a model wrote it, and may have been cut short
         function = {"name": function["name"], "arguments": arguments}
         read.append({"id": str(call.get("id") or ""), "type": "function", "function": function})
     return message | {"tool_calls": read} if read else message

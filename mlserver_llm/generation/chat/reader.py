@@ -19,6 +19,7 @@ from mlserver_llm.generation.chat.tools import NAME
 from mlserver_llm.generation.request import CallDelta, Delta
 
 _ARGUMENTS = ("arguments", "parameters")
+_END_CALL = "</tool_call>"
 _TURN_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
 
@@ -59,11 +60,11 @@ class Reader:
         self._calls: list[CallDelta] = []
         self._last_arguments = ""
         self.call_count = 0
+        self._content_length = 0
+        self._after_call = False
+        self.verbatim = True
+        """Whether all that it has passed on is content, and the very beginning of the text."""
         self.done = False
-
-    @property
-    def holds_text(self) -> bool:
-        return self._scanner.at < len(self._scanner.text)
 
     @property
     def called(self) -> bool:
@@ -121,10 +122,20 @@ class Reader:
                 scanner.at = inside
                 self._add_content(scanner.text[start:inside])
                 continue
-            if "</tool_call>" in chat_format.markers:
-                yield from scanner.until(chat_format.markers, lambda _: None)
-                yield from scanner.take("</tool_call>")
+            if _END_CALL in chat_format.markers:
+                yield from self._rest_of_tag()
             yield from scanner.skip_space()
+
+    def _rest_of_tag(self) -> Step[None]:
+        """It may hold more calls, or a stray bracket. If it never closes, the rest is content."""
+        scanner = self._scanner
+        start = scanner.at
+        while (yield from self._call()):
+            start = scanner.at
+        if (yield from scanner.until(self._reading.format.markers, lambda _: None)):
+            yield from scanner.take(_END_CALL)
+        elif not _END_CALL.startswith(scanner.text[start:].strip()):
+            scanner.at = start
 
     def _bare_calls(self) -> Step[None]:
         """Llama 3's have no marker, so any other JSON has to stay content."""
@@ -224,15 +235,22 @@ class Reader:
     def _add_content(self, text: str) -> None:
         if self._reading.ends_at_content:
             raise _Enough
+        if self._after_call and self._content_length:
+            text = f"\n{text}"  # in place of the call, whose spaces went with it
+        self.verbatim &= self._scanner.text.startswith(text, self._content_length)
         self._content += text
+        self._content_length += len(text)
+        self._after_call = False
 
     def _add_reasoning(self, text: str) -> None:
         self._reasoning += text
+        self.verbatim = False
 
     def _begin_call(self, name: str) -> None:
         self._calls.append(CallDelta(self.call_count, "", name, f"call_{secrets.token_hex(12)}"))
         self.call_count += 1
         self._last_arguments = ""
+        self._after_call, self.verbatim = True, False
 
     def _add_arguments(self, text: str) -> None:
         self._last_arguments += text

@@ -1,5 +1,6 @@
 """The tools that a request offers, and the schema that forces a call to one."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
@@ -16,7 +17,8 @@ _MAY_ADD_PROPERTIES = {"patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 class Function(BaseModel):
-    name: Annotated[str, Field(pattern=f"^{NAME}$")]
+    # Compiled, so that `\w` means what it does to the reader of calls.
+    name: Annotated[str, Field(pattern=re.compile(rf"^{NAME}\Z"))]
     description: str | None = None
     parameters: dict[str, Any] | None = None
 

@@ -1,9 +1,9 @@
 """The shapes of `/v1/chat/completions`."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AliasChoices, BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, field_validator, model_validator
 
 from mlserver_llm.errors import InvalidRequest, shorten
 from mlserver_llm.generation.generator import Generator
@@ -19,17 +19,22 @@ class _Message(BaseModel):
     name: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
-    reasoning_content: Annotated[
-        str | None, Field(validation_alias=AliasChoices("reasoning_content", "reasoning"))
-    ] = None
+    reasoning_content: str | None = None
 
     @model_validator(mode="before")
     @classmethod
-    def _has_only_text(cls, message: Any) -> Any:
-        for name in ("audio", "images", "function_call"):
-            if isinstance(message, dict) and message.get(name):
+    def _read_other_fields(cls, message: Any) -> Any:
+        if not isinstance(message, dict):
+            return message
+        for name in ("audio", "images"):
+            if message.get(name):
                 raise ValueError(f"A message's `{name}` is not supported")
-        return message
+        if isinstance(call := message.get("function_call"), dict) and call.get("name"):
+            message = message | {"tool_calls": message.get("tool_calls") or [{"function": call}]}
+        # Other servers' replies hold objects under these names, which no template reads.
+        thoughts = (message.get(name) for name in ("reasoning_content", "reasoning"))
+        thought = next((one for one in thoughts if isinstance(one, str)), None)
+        return message | {"reasoning_content": thought}
 
     @field_validator("content", mode="before")
     @classmethod

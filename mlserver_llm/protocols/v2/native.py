@@ -8,7 +8,7 @@ from pydantic_core import to_json
 
 from mlserver_llm.errors import InvalidRequest
 from mlserver_llm.generation.generator import Generator
-from mlserver_llm.generation.options import ALIASES, Options, parse_options
+from mlserver_llm.generation.options import parse_options
 from mlserver_llm.generation.preparation import Prepared
 from mlserver_llm.generation.request import Delta, Message, Request
 from mlserver_llm.protocols.openai.call import TopCount
@@ -17,6 +17,14 @@ from mlserver_llm.protocols.v2 import conversation, tensors
 from mlserver_llm.protocols.v2.dialect import Answer, RowDialect
 
 _CHAT_TENSORS = ("role", "content", "type")
+# This may not grow: any other parameter is a client's own, and has always passed.
+_ONLY_IN_KWARGS = frozenset(
+    {"max_tokens", "max_new_tokens", "max_completion_tokens", "max_length"}
+    | {"min_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p"}
+    | {"seed", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"}
+    | {"stop", "stop_strings", "stop_sequences", "stop_token_ids", "eos_token_id", "ignore_eos"}
+    | {"chat_template_kwargs"}
+)
 _TOP_COUNT: TypeAdapter[int] = TypeAdapter(TopCount)
 
 _Prompt = str | list[Message] | tuple[int, ...]
@@ -80,9 +88,7 @@ class Native(RowDialect):
 
     def _kwargs(self) -> dict[str, Any]:
         parameters = tensors.read_parameters(self._payload)
-        if misplaced := [
-            key for key in parameters if key in Options.model_fields or key in ALIASES
-        ]:
+        if misplaced := [key for key in parameters if key in _ONLY_IN_KWARGS]:
             raise InvalidRequest(f"The option `{misplaced[0]}` belongs inside `parameters.kwargs`.")
         return tensors.take_kwargs(parameters)
 

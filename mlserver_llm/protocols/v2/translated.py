@@ -45,9 +45,13 @@ class Translated:
         self._payload, self._generator, self._streamed = payload, generator, streamed
         self._model = re.sub(r"_\d+$", "", name)  # Core 2 appends its version
         self._kwargs: Json = tensors.read_parameters(payload)["kwargs"]
+        self._headers = payload.parameters.headers or {}
 
     def requests(self) -> list[Request]:
-        if self._kwargs.get("stream") is (not self._streamed):
+        asked = self._kwargs.get("stream")
+        if asked is None and "x-stainless-lang" in self._headers:  # OpenAI's SDKs omit a false one
+            asked = False
+        if asked is (not self._streamed):
             right = "infer" if self._streamed else "infer_stream"
             raise InvalidRequest(
                 f"`stream` is {str(not self._streamed).lower()}, but in Seldon Core 2 the URL "
@@ -88,7 +92,7 @@ class Translated:
 
     def _reads_only_events(self) -> bool:
         """OpenAI's SDKs would take a plain error for an empty stream."""
-        headers = self._payload.parameters.headers or {}
+        headers = self._headers
         return "x-stainless-lang" in headers or "text/event-stream" in headers.get("accept", "")
 
 

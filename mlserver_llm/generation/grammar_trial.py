@@ -1,0 +1,30 @@
+"""Compiles a client's grammar in a process of its own: a small one can take llguidance hours."""
+
+import contextlib
+import resource
+import subprocess
+import sys
+
+from llguidance import LLMatcher
+
+_CPU_SECONDS = 2
+_BYTES = 1 << 30
+_TOO_COMPLEX = f"It is too complex to compile in {_CPU_SECONDS} seconds and {_BYTES >> 30} GiB"
+
+
+def find_fault(grammar: str) -> str:
+    """Why the grammar can't be used; empty if it can."""
+    trial = subprocess.run([sys.executable, __file__], input=grammar.encode(), capture_output=True)
+    if trial.returncode < 0:
+        return _TOO_COMPLEX
+    if trial.returncode:
+        raise RuntimeError(f"The grammar's trial failed: {trial.stderr.decode(errors='replace')}")
+    return trial.stdout.decode()
+
+
+if __name__ == "__main__":
+    limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_CPU: _CPU_SECONDS}
+    for kind, most in (limits | {resource.RLIMIT_DATA: _BYTES}).items():
+        with contextlib.suppress(ValueError):  # it is lower already, or macOS has no such limit
+            resource.setrlimit(kind, (most, most))
+    sys.stdout.buffer.write(LLMatcher.validate_grammar(sys.stdin.buffer.read().decode()).encode())
