@@ -96,10 +96,9 @@ class Constraint:
         """For any kind but `json`."""
         if self.kind == "regex":
             return self.source
-        # Not `re.escape`: other dialects refuse some of its escapes.
-        special = re.compile(r"[\x00-\x1f\\.^$|?*+()\[\]{}]")
-        choices = json.loads(self.source)
-        return "|".join(special.sub(lambda c: f"\\x{ord(c[0]):02x}", one) for one in choices)
+        # Other dialects refuse some of `re.escape`'s escapes, and xgrammar reads `\x28a` as one.
+        choices = (re.sub(r"[\\.^$|?*+()\[\]{}]", r"\\\g<0>", c) for c in json.loads(self.source))
+        return re.sub(r"[\x00-\x1f]", lambda c: f"\\u{ord(c[0]):04x}", "|".join(choices))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -120,6 +121,14 @@ def real_vllm(kit, refuses=(), load_kwargs=None, **settings):
     return Subject("vllm", {"dtype": "float32", **settings}, "version=", fault, False, set(refuses))
 
 
+def speculating_vllm(kit):
+    ask = "import importlib.metadata as m; print(m.version('vllm'))"
+    version = subprocess.check_output([peers.find_vllm_python(), "-c", ask], text=True)
+    is_old = tuple(map(int, version.split(".")[:2])) < (0, 33)
+    refuses = ["min_p", "logit_bias"] + ["min_tokens"] * is_old
+    return real_vllm(kit, refuses, speculative={"method": "ngram"})
+
+
 def vllm_serve(kit):
     command = [peers.find_vllm_python(), "-m", "vllm.entrypoints.cli.main", "serve", SMOL]
     command += ["--enforce-eager", "--max-logprobs=3", "--dtype=float32"]
@@ -160,11 +169,7 @@ REAL = {
     "remote-llama-server": llama_server,
     "remote-vllm-serve": vllm_serve,
     "vllm": plain(real_vllm),
-    "vllm-ngram": plain(
-        lambda kit: real_vllm(
-            kit, ["min_p", "logit_bias", "min_tokens"], speculative={"method": "ngram"}
-        )
-    ),
+    "vllm-ngram": plain(speculating_vllm),
 }
 STAND_INS = {
     "vllm": lambda kit: kit.local("vllm", "version=0.11.2", stand_in="vllm"),

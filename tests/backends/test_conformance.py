@@ -204,9 +204,10 @@ def check_regex(client, _, option):
 
 
 def check_choice(client, _, option):
-    choices = ['"Été" (a|b)', "C++ \\ 1.5"]
-    asked = {"type": "choice", "choice": choices}
-    assert client.text(max_tokens=40, response_format=asked) in choices
+    choices = ['"Été" (a|b)', "C++ \\ 1.5\n2/{3}[^$?*]"]
+    for offered in (choices, choices[:1], choices[1:]):
+        asked = {"type": "choice", "choice": offered}
+        assert client.text(max_tokens=40, response_format=asked) in offered
 
 
 def check_several(client, _, option):
