@@ -13,8 +13,9 @@ SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2]
 serve: $(VENV)/installed
 	$(BIN)/mlserver start settings_examples/quickstart
 
+# Two files at a time: much of the wait is for processes to start, on one core.
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check

@@ -106,7 +106,7 @@ def llama_server(kit):
     ignore = shutil.ignore_patterns("*.safetensors")
     folder = shutil.copytree(Checkpoint(SMOL).folder, kit.scratch / "padded", ignore=ignore)
     change_config(folder, vocab_size=49160)
-    command = [program, "-m", gguf, "-np", PLACES, "-c", 8192 * PLACES, "-t", 2]
+    command = [program, "-m", gguf, "-np", PLACES, "-c", 8192 * PLACES, "-t", 1]
     with peers.running(command, kit.scratch / "log") as url:
         settings = {"model": str(folder), "url": url, "max_num_seqs": PLACES}
         refuses = {"logprobs", "echo", "min_tokens", "stop_token_ids", "eos_token_id"}

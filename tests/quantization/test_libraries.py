@@ -13,6 +13,8 @@ from tests.support.engines import build, job, run
 from tests.support.logits import logit_error
 from tests.support.models import SMOL, change_tensors, random_ids, save_tiny, tiny_config
 
+# With AVX-512 BF16, bitsandbytes takes only layers of a multiple of 32 outputs.
+SIZES = {"hidden_size": 192, "intermediate_size": 128}
 NF4 = {
     "load_in_4bit": True,
     "bnb_4bit_quant_type": "nf4",
@@ -24,7 +26,7 @@ NF4 = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
-    save_tiny(folder, tiny_config("llama", hidden_size=192, intermediate_size=128))
+    save_tiny(folder, tiny_config("llama", **SIZES))
     return folder
 
 
@@ -100,9 +102,9 @@ def test_weights_that_a_library_leaves_in_floats_are_reported(folder, tmp_path, 
         build(tmp_path / "gpt2", quantization="fp8")
     build(folder, quantization="nf4")
     assert "in floats" not in caplog.text
-    save_tiny(tmp_path / "mixtral", tiny_config("mixtral", num_local_experts=3))
+    save_tiny(tmp_path / "mixtral", tiny_config("mixtral", num_local_experts=3, **SIZES))
     build(tmp_path / "mixtral", quantization="nf4")
-    assert "'nf4' left 82% of the weights in floats" in caplog.text
+    assert "'nf4' left 69% of the weights in floats" in caplog.text
 
 
 def test_fp8_keeps_a_byte_for_each_weight_and_stays_close(folder):
