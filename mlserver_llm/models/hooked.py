@@ -172,7 +172,8 @@ def _paged_attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise Unsupported("it makes an attention mask of its own")
-    if not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    if not causal and query.shape[2] > 1:  # GPT-2 in transformers 4 calls a lone row not causal
         raise Unsupported("its attention is not causal")
     for name, argument in others.items():
         if argument is not None and name not in _INERT_ARGUMENTS:
