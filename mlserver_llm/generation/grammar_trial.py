@@ -1,4 +1,4 @@
-"""Compiles a client's grammar in a process of its own: a small one can take llguidance hours."""
+"""Compiles a client's grammar in a process of its own: llguidance can spend minutes on one."""
 
 import contextlib
 import resource

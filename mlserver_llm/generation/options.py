@@ -11,7 +11,7 @@ from mlserver_llm.generation.chat.tools import ToolChoice, Tools
 from mlserver_llm.generation.constraints import SHORT_FORMS, ResponseFormat, to_response_format
 from mlserver_llm.validation import Number, Whole, describe
 
-_SHORT_FORMATS = (*SHORT_FORMS, "structured_outputs")
+_FORMAT_ALIASES = (*SHORT_FORMS, "structured_outputs")
 ALIASES = {
     "max_new_tokens": "max_tokens",
     "max_completion_tokens": "max_tokens",
@@ -19,7 +19,7 @@ ALIASES = {
     "stop_strings": "stop",
     "stop_sequences": "stop",
     "num_return_sequences": "n",
-    **dict.fromkeys(_SHORT_FORMATS, "response_format"),
+    **dict.fromkeys(_FORMAT_ALIASES, "response_format"),
 }
 NOT_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
@@ -109,7 +109,7 @@ def parse_options(
         if name == "best_of" and value == given.get("n"):
             continue
         if name == "response_format":
-            if value == {"type": "text"} and any(map(given.get, _SHORT_FORMATS)):
+            if value == {"type": "text"} and any(map(given.get, _FORMAT_ALIASES)):
                 continue
             value = to_response_format(key, value)
         if name in NOT_SUPPORTED:

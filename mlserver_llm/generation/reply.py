@@ -59,7 +59,9 @@ class Reply:
         reader, stops = self._reader, self._stops
         if reader and not stops.found:
             reader.push(piece, last)
-            self._read.append(read := reader.drain())
+            read = reader.drain()
+            if read.reasoning or read.calls:
+                self._read.append(read)
             piece = read.text
         text = stops.push(piece, self._tokens > self._job.sampling.min_tokens)
         text += stops.held if last else ""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 THINK, END_THINK = "<think>", "</think>"
+END_CALL = "</tool_call>"
 
 
 @dataclass(frozen=True)
@@ -14,7 +15,7 @@ class ChatFormat:
     one_call_per_turn: bool = False
 
 
-HERMES = ChatFormat("hermes", ("<tool_call>", "</tool_call>"))
+HERMES = ChatFormat("hermes", ("<tool_call>", END_CALL))
 LLAMA3 = ChatFormat("llama3", ("<|python_tag|>",), one_call_per_turn=True)
 MISTRAL = ChatFormat("mistral", ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"))
 HARMONY = ChatFormat(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from mlserver_llm.generation.chat.formats import (
+    END_CALL,
     END_THINK,
     HARMONY,
     LLAMA3,
@@ -19,7 +20,6 @@ from mlserver_llm.generation.chat.tools import NAME
 from mlserver_llm.generation.request import CallDelta, Delta
 
 _ARGUMENTS = ("arguments", "parameters")
-_END_CALL = "</tool_call>"
 _TURN_ENDS = ("<|end|>", "<|call|>", "<|return|>")
 
 
@@ -122,7 +122,7 @@ class Reader:
                 scanner.at = inside
                 self._add_content(scanner.text[start:inside])
                 continue
-            if _END_CALL in chat_format.markers:
+            if END_CALL in chat_format.markers:
                 yield from self._rest_of_tag()
             yield from scanner.skip_space()
 
@@ -133,8 +133,8 @@ class Reader:
         while (yield from self._call()):
             start = scanner.at
         if (yield from scanner.until(self._reading.format.markers, lambda _: None)):
-            yield from scanner.take(_END_CALL)
-        elif not _END_CALL.startswith(scanner.text[start:].strip()):
+            yield from scanner.take(END_CALL)
+        elif not END_CALL.startswith(scanner.text[start:].strip()):
             scanner.at = start
 
     def _bare_calls(self) -> Step[None]:

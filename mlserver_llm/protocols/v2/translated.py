@@ -45,11 +45,13 @@ class Translated:
         self._payload, self._generator, self._streamed = payload, generator, streamed
         self._model = re.sub(r"_\d+$", "", name)  # Core 2 appends its version
         self._kwargs: Json = tensors.read_parameters(payload)["kwargs"]
-        self._headers = payload.parameters.headers or {}
+        headers = payload.parameters.headers or {}
+        self._from_sdk = "x-stainless-lang" in headers
+        self._accepts_events = "text/event-stream" in headers.get("accept", "")
 
     def requests(self) -> list[Request]:
         asked = self._kwargs.get("stream")
-        if asked is None and "x-stainless-lang" in self._headers:  # OpenAI's SDKs omit a false one
+        if asked is None and self._from_sdk:  # OpenAI's SDKs omit a false one
             asked = False
         if asked is (not self._streamed):
             right = "infer" if self._streamed else "infer_stream"
@@ -92,8 +94,7 @@ class Translated:
 
     def _reads_only_events(self) -> bool:
         """OpenAI's SDKs would take a plain error for an empty stream."""
-        headers = self._headers
-        return "x-stainless-lang" in headers or "text/event-stream" in headers.get("accept", "")
+        return self._from_sdk or self._accepts_events
 
 
 def _answer(body: str, text: str, parameters: Json) -> Answer:
