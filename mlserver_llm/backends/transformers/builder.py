@@ -11,7 +11,7 @@ import transformers
 from mlserver_llm import host
 from mlserver_llm.backends.common import limits, process_group
 from mlserver_llm.backends.common.vendor import describe
-from mlserver_llm.backends.transformers import placement, sizing
+from mlserver_llm.backends.transformers import gpu, placement, sizing
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import Capabilities, Engine, EngineConfig, Ranks
 from mlserver_llm.engine.mirror import mirror
@@ -34,7 +34,7 @@ from mlserver_llm.weights.source import WeightSource
 logger = logging.getLogger(__name__)
 
 # (max_num_seqs, max_num_batched_tokens). A CPU gains nothing from longer steps, and streams wait.
-_STEP_LIMITS = {"cpu": (64, 256), "cuda": (256, 2048)}
+_STEP_LIMITS = {"cpu": (64, 256), "cuda": gpu.STEP_LIMITS}
 _STATIC_BATCH_LIMITS = (16, 8192)
 
 
@@ -112,6 +112,10 @@ class Builder:
             raise Unsupported(f"`load_kwargs` has {', '.join(plan.load_kwargs)}")
         decoder = read_config(self._model_config)
         weights = Weights(decoder, self._source)
+        if self._device.type == "cuda":
+            on_gpu, facts = gpu.tuned_decoder(self._config, decoder, weights, self._device)
+            self.facts |= facts
+            return self._stepping(on_gpu)
         if self._kernels is None:
             return self._stepping(TorchDecoder(decoder, weights, self._device, kv_cache_dtype))
         model = NativeDecoder(decoder, weights, self._kernels, kv_cache_dtype)

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import torch
 
 from mlserver_llm import host
-from mlserver_llm.backends.common.limits import GPU_SHARE, default_cpu_cache
+from mlserver_llm.backends.common.limits import default_cpu_cache
+from mlserver_llm.backends.transformers import gpu
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
 from mlserver_llm.kernels.batch import BLOCK_SIZE, blocks_for
-
-_GIB = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -27,11 +26,7 @@ def measure_room(
     if device.type == "cpu":
         free = host.free_memory()
         return Room(default=default_cpu_cache(free) // ranks, most=free * 9 // 10 // ranks)
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device)
-    share = int(total * (gpu_memory_utilization or GPU_SHARE)) - torch.cuda.memory_reserved(device)
-    activations = min(2 * _GIB, min(free, share) // 4)
-    return Room(default=min(free, share) - activations, most=free - activations)
+    return Room(*gpu.cache_bytes(device, gpu_memory_utilization))
 
 
 def cache_blocks(config: EngineConfig, context: int, bytes_per_token: int, room: Room) -> int:
