@@ -1,12 +1,14 @@
 """Turns a hub id or a path into a local folder, fetching only the files that will be read."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from mlserver_llm.errors import LoadError, summarise
 
@@ -27,6 +29,13 @@ def locate(name: str, folder: Path, label: str) -> str:
     return name
 
 
+class _NoBar(tqdm):
+    """The small files are asked for several times in a load, and are usually there already."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options | {"disable": True})
+
+
 class Checkpoint:
     """A model's folder. Its config and tokenizer are there at once, its weights on demand."""
 
@@ -34,7 +43,7 @@ class Checkpoint:
         self.name = name
         self._hub_kwargs = {"revision": revision, **hub_kwargs}
         self._is_local = Path(name).is_absolute()
-        self.folder = Path(name) if self._is_local else self._download(SMALL_FILES)
+        self.folder = Path(name) if self._is_local else self._download(SMALL_FILES, _NoBar)
 
     def read_json(self, file: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -61,6 +70,34 @@ class Checkpoint:
         sources = (config.get("text_config"), config.get("pretrained_config"), config)
         sizes = (source.get(key) for source in sources if source for key in keys)
         return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+
+    def has_chat_template(self) -> bool:
+        files = (self.folder / f"chat_template.{kind}" for kind in ("jinja", "json"))
+        stated = self.read_json("tokenizer_config.json").get("chat_template")
+        return bool(stated) or any(file.exists() for file in files)
+
+    def bytes_to_fetch(self) -> int | None:
+        """Of the safetensors weights. `None` if the hub doesn't say."""
+        index = self.read_json(f"{_SAFETENSORS}.index.json")
+        paths = {self.folder / name for name in index.get("weight_map", {}).values()}
+        paths = paths or {self.folder / _SAFETENSORS}
+        if self._is_local or all(path.exists() for path in paths):
+            return 0
+        if total := (index.get("metadata") or {}).get("total_size"):
+            return int(total) - sum(path.stat().st_size for path in paths if path.exists())
+        url = hf_hub_url(self.name, _SAFETENSORS, revision=self._hub_kwargs["revision"])
+        try:
+            return get_hf_file_metadata(url, token=self._hub_kwargs.get("token")).size
+        except Exception:
+            return None  # the download itself will explain
+
+    def bytes_fetched(self) -> int:
+        """What the hub's cache has of this model, with what any process is still downloading."""
+        total = 0
+        for blob in () if self._is_local else self.folder.parents[1].glob("blobs/*"):
+            with contextlib.suppress(FileNotFoundError):  # renamed, since it has just arrived
+                total += blob.stat().st_size
+        return total
 
     def fetch_weights(self) -> list[Path]:
         """The safetensors files. Empty for older formats, which only transformers reads."""
@@ -93,10 +130,14 @@ class Checkpoint:
             self.folder = self._download(names)
         return [self.folder / name for name in names]
 
-    def _download(self, patterns: list[str]) -> Path:
+    def _download(self, patterns: list[str], bar: type[tqdm] = tqdm) -> Path:
         try:
             folder = snapshot_download(
-                self.name, allow_patterns=patterns, ignore_patterns=["*/*"], **self._hub_kwargs
+                self.name,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*"],
+                tqdm_class=bar,
+                **self._hub_kwargs,
             )
         except Exception as error:
             raise LoadError(self._explain(error)) from error

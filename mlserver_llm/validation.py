@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 from pydantic import AllowInfNan, BeforeValidator, ValidationError
-from pydantic_core import from_json
+from pydantic_core import ErrorDetails, from_json
 
 from mlserver_llm.errors import InvalidRequest, shorten
 
@@ -20,13 +20,13 @@ Number = Annotated[float, AllowInfNan(False), BeforeValidator(_refuse_boolean)]
 
 
 def describe(error: ValidationError) -> str:
-    """Names the wrong fields, without their values, which may be private."""
-    problems = [
-        f"`{shorten('.'.join(map(str, problem['loc'])))}`: "
-        + problem["msg"].removeprefix("Value error, ").split(" or instance of ")[0]
-        for problem in error.errors()[:3]
-    ]
-    return "; ".join(problems) + "."
+    return "; ".join(map(complaint, error.errors()[:3])) + "."
+
+
+def complaint(problem: ErrorDetails) -> str:
+    """Names the wrong field, without its value, which may be private."""
+    reason = problem["msg"].removeprefix("Value error, ").split(" or instance of ")[0]
+    return f"`{shorten('.'.join(map(str, problem['loc'])))}`: {reason}"
 
 
 def texts(value: Any) -> list[str]:

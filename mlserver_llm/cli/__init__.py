@@ -3,10 +3,19 @@
 import click
 
 from mlserver_llm.cli.bench import bench
+from mlserver_llm.cli.chat import chat
+from mlserver_llm.cli.check import check
 from mlserver_llm.cli.convert import convert
+from mlserver_llm.cli.serve import serve
 
 
-@click.group(commands=[bench, convert])
+@click.group(
+    commands=[serve, check, chat, bench, convert],
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="mlserver-llm")
 def main() -> None:
-    """Tools for the mlserver-llm runtime."""
+    """Serve large language models with MLServer.
+
+    To begin: mlserver-llm serve HuggingFaceTB/SmolLM2-360M-Instruct
+    """

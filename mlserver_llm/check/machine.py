@@ -1,0 +1,128 @@
+"""Checks valid settings against this machine and against the model's small files."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mlserver_llm.backends.common import limits
+from mlserver_llm.backends.footprint import weight_bytes
+from mlserver_llm.backends.remote.connection import Options
+from mlserver_llm.backends.remote.discovery import discover
+from mlserver_llm.backends.transformers import placement
+from mlserver_llm.check import memory, runner
+from mlserver_llm.check.installation import Gpu, Installation
+from mlserver_llm.check.report import Report
+from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.contract import EngineConfig
+from mlserver_llm.errors import LoadError
+from mlserver_llm.generation.loading import _load_text
+from mlserver_llm.kernels.native.library import choose_isa
+from mlserver_llm.models import pretrained
+from mlserver_llm.settings import Settings
+from mlserver_llm.weights.files import TensorFiles
+from mlserver_llm.weights.plan import make_plan, stored_quantization
+
+_REMOTE_SECONDS = 15
+
+
+def check_machine(settings: Settings, report: Report) -> None:
+    """The steps are apart, so that a missing engine hides nothing about the model."""
+    config = settings.engine
+    gpus: list[Gpu] | None = None
+    with report.as_a_load():
+        installation = Installation(config)
+        with report.as_a_load():
+            report.facts["engine"] = installation.describe()
+        gpus = installation.gpus()
+    if config.backend == "remote":
+        with report.as_a_load():
+            report.facts["server"] = _describe_server(config)
+    with report.as_a_load():
+        checkpoint = _load_text(settings).checkpoint
+        place = "a folder" if Path(checkpoint.name).is_absolute() else "on the hub"
+        report.facts["model"] = f"{checkpoint.name}, {place}, with a tokenizer that loads"
+        if config.speculative and config.speculative.model:
+            Checkpoint(config.speculative.model, **config.hub_kwargs).read_config()
+        if config.backend != "remote":
+            _check_weights(config, checkpoint, gpus, report)
+
+
+def _describe_server(config: EngineConfig) -> str:
+    asking = discover(str(config.url), Options.read(config.load_kwargs), config.model)
+    try:
+        served = asyncio.run(asyncio.wait_for(asking, _REMOTE_SECONDS))
+    except asyncio.TimeoutError:
+        raise LoadError(f"The server at `url` was not ready within {_REMOTE_SECONDS} s.") from None
+    return f"{config.url} serves {served.name}, as {served.dialect}"
+
+
+def _check_weights(
+    config: EngineConfig, checkpoint: Checkpoint, gpus: list[Gpu] | None, report: Report
+) -> None:
+    reads_through_transformers = config.backend in ("transformers", "deepspeed")
+    weights = weight_bytes(config)
+    if weights is None and reads_through_transformers and Path(config.model).is_absolute():
+        _check_folder(checkpoint)
+    try:
+        model_config = pretrained.load_config(checkpoint, config.trust_remote_code)
+    except LoadError:
+        if reads_through_transformers and not config.python:
+            raise
+        report.facts["memory"] = "not estimated, since only the engine can read the model's config"
+        return
+    # A device of our own, since this interpreter's torch may not see the engine's GPUs.
+    dtype = placement.choose_dtype(config.dtype, model_config, torch.device("cpu"))
+    if config.backend == "transformers":
+        on_cpu, in_safetensors = gpus == [], weights is not None
+        _check_runner(config, checkpoint, model_config, dtype, on_cpu, in_safetensors, report)
+
+    # `load_kwargs` may stretch it.
+    stated = pretrained.context_length(model_config)
+    context = limits.context_limit(
+        config, None if config.load_kwargs and config.max_model_len else stated
+    )
+    if config.kv_tokens:
+        limits.fit_context(config, context, config.kv_tokens)
+    if weights is None:
+        report.facts["memory"] = "not estimated, since no safetensors weights could be read"
+        return
+    needs = memory.Needs(
+        weights,
+        memory.cache_bytes_per_token(config, model_config, dtype),
+        config.kv_tokens or context,
+        can_quantize=not stored_quantization(checkpoint),
+    )
+    free = None if gpus is None else memory.Memory.of(config, gpus)
+    memory.check_memory(config, needs, free, report)
+
+
+def _check_folder(checkpoint: Checkpoint) -> None:
+    """Why no headers could be read, unless the weights are merely in an older format."""
+    files = checkpoint.fetch_weights()
+    TensorFiles(checkpoint.name, files)
+    if not files and not any(checkpoint.folder.glob("pytorch_model*.bin")):
+        raise LoadError(f"`model` is {checkpoint.folder}, which has no weights; copy them there.")
+
+
+def _check_runner(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    model_config: Any,
+    dtype: torch.dtype,
+    on_cpu: bool,
+    in_safetensors: bool,
+    report: Report,
+) -> None:
+    plan = make_plan(checkpoint, config.quantization, config.load_kwargs, dtype)
+    pretrained.check_format_is_known(checkpoint, plan)
+    if config.tensor_parallel_size > 1:
+        device = torch.device("cpu" if on_cpu else "cuda")
+        placement.check_split(config, model_config, device, plan.name)
+    name, reasons = runner.foresee(config, model_config, plan, in_safetensors)
+    if name == "tuned" and on_cpu:
+        name += f", with the {isa} kernels" if (isa := choose_isa()) else ", on plain torch"
+    elif name == "hooked":
+        name += ", if it passes the comparison at load"
+    report.facts["runner"] = f"{name} ({'; '.join(reasons)})" if reasons else name

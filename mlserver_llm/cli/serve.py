@@ -1,0 +1,208 @@
+"""`mlserver-llm serve`."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+import click
+
+from mlserver_llm import shorthand
+from mlserver_llm.backends.catalog import BACKENDS
+from mlserver_llm.cli.flags import setting_flags
+from mlserver_llm.cli.terminal import harmless
+from mlserver_llm.errors import LoadError
+from mlserver_llm.settings import IMPLEMENTATION, Settings
+
+_LAST_PORT = 65535
+_KEY_VARIABLE = "MLSERVER_LLM_API_KEY"
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]+")
+_EXAMPLES = """\b
+Examples:
+  mlserver-llm serve HuggingFaceTB/SmolLM2-360M-Instruct --quantization int8
+  mlserver-llm serve Qwen/Qwen2.5-7B-Instruct --backend vllm --write models/qwen
+"""
+
+
+@click.command(epilog=_EXAMPLES)
+@click.argument("model")
+@click.option("--name", help="The model's name on the server. By default, the end of MODEL.")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    envvar="MLSERVER_HOST",
+    show_default=True,
+    help="The address to listen on. 0.0.0.0 lets other machines in.",
+)
+@click.option(
+    "--port",
+    type=int,
+    metavar="PORT",
+    default=8080,
+    envvar="MLSERVER_HTTP_PORT",
+    show_default=True,
+    help="For HTTP.",
+)
+@click.option(
+    "--grpc-port",
+    type=int,
+    metavar="PORT",
+    envvar="MLSERVER_GRPC_PORT",
+    help="By default, --port plus 1.",
+)
+@click.option(
+    "--metrics-port",
+    type=int,
+    metavar="PORT",
+    envvar="MLSERVER_METRICS_PORT",
+    help="By default, --port plus 2.",
+)
+@click.option(
+    "--write",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Don't serve: save the settings in DIR, for `mlserver start DIR`.",
+)
+@click.option(
+    "--backend", default="transformers", metavar="NAME", help=f"The engine: {', '.join(BACKENDS)}."
+)
+@click.option(
+    "--model-type",
+    metavar="[chat.completions|completions]",
+    help="By default chat.completions, if there is a chat template.",
+)
+@click.option(
+    "--chat-template",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A Jinja file to use in place of the checkpoint's template.",
+)
+def serve(
+    model: str,
+    name: str | None,
+    host: str,
+    port: int,
+    grpc_port: int | None,
+    metrics_port: int | None,
+    write: Path | None,
+    backend: str,
+    model_type: str | None,
+    chat_template: Path | None,
+    **model_settings: Any,
+) -> None:
+    """Serve MODEL, a hub id or a folder, with no settings file.
+
+    The flags from --tokenizer on are the keys of `model_settings`.
+    """
+    if name is not None and (not name.strip(".") or _NOT_IN_A_NAME.search(name)):
+        raise click.BadParameter("Use letters, digits, '_', '.' and '-'.", param_hint="--name")
+    server = _server_settings(host, port, grpc_port, metrics_port)
+    template = chat_template and {"prompt_options": {"uri": _absolute(chat_template)}}
+    extra = shorthand.as_extra(
+        backend, {"model": model, **model_settings}, model_type=model_type, prompt_utils=template
+    )
+    try:
+        settings = shorthand.read(extra)
+        extra = _settled(extra, settings, tolerant=write is not None)
+        name = name or _NOT_IN_A_NAME.sub("-", Path(settings.engine.model).name).strip(".-")
+        document = {
+            "name": name or "model",
+            "implementation": IMPLEMENTATION,
+            "parameters": {"extra": extra},
+        }
+        if write:
+            _write(write.expanduser(), server, document)
+            return
+        # Imported late, since MLServer takes seconds.
+        from mlserver_llm.cli.server import run
+
+        run(server, document, settings.engine, lambda: click.echo(_welcome(server, document)))
+    except (LoadError, OSError) as error:
+        raise click.ClickException(harmless(str(error))) from None
+
+
+serve.params.extend(setting_flags())
+
+
+def _server_settings(host: str, http: int, grpc: int | None, metrics: int | None) -> dict[str, Any]:
+    grpc, metrics = http + 1 if grpc is None else grpc, http + 2 if metrics is None else metrics
+    if len({port for port in (http, grpc, metrics) if 1 <= port <= _LAST_PORT}) < 3:
+        raise click.UsageError(
+            f"--port, --grpc-port and --metrics-port come to {http}, {grpc} and {metrics}; they "
+            f"must be three different ports from 1 to {_LAST_PORT}."
+        )
+    if not host.strip() or ":" in host:
+        raise click.BadParameter("Give an IPv4 address or a host's name.", param_hint="--host")
+    ports = {"http_port": http, "grpc_port": grpc, "metrics_port": metrics}
+    return {"host": host, **ports, "debug": False, "parallel_workers": 0}
+
+
+def _settled(extra: dict[str, Any], settings: Settings, tolerant: bool) -> dict[str, Any]:
+    """With values in their own types and spellings, and paths that hold from any folder."""
+    config, engine = dict(extra["config"]), settings.engine
+    given = config.pop("model_settings")
+    values = settings.values.model_dump(exclude_none=True)
+    stated = {key: values[key] for key in values if key in settings.values.model_fields_set}
+    stated |= {key: getattr(engine, key) for key in ("model", "tokenizer") if key in given}
+    if engine.python:
+        stated["python"] = engine.python
+    if engine.speculative and engine.speculative.model:
+        stated["speculative"]["model"] = engine.speculative.model
+    if config.pop("model_type", None):
+        model_type = "chat.completions" if settings.chats else "completions"
+    else:
+        model_type = _infer_model_type(settings, tolerant)
+    return shorthand.as_extra(engine.backend, stated, model_type=model_type, **config)
+
+
+def _infer_model_type(settings: Settings, tolerant: bool) -> str:
+    try:
+        return shorthand.infer_model_type(settings)
+    except LoadError as error:
+        if not tolerant:
+            raise
+        # The settings may be for a machine that has the token or the network.
+        click.echo(f"Warning: {harmless(str(error))} It is taken for a chat model.", err=True)
+        return "chat.completions"
+
+
+def _write(folder: Path, server: dict[str, Any], document: dict[str, Any]) -> None:
+    config = document["parameters"]["extra"]["config"]
+    template = config.get("prompt_utils", {}).get("prompt_options", {})
+    paths = [(config["model_settings"], "model"), (config["model_settings"], "tokenizer")]
+    for section, key in (*paths, (template, "uri")):
+        # What lies in the folder must still be found when the folder moves.
+        if (path := Path(section.get(key, ""))).is_relative_to(folder.resolve()):
+            section[key] = f"./{path.relative_to(folder.resolve())}".removesuffix("/.")
+    files = {folder / "model-settings.json": document, folder / "settings.json": server}
+    if taken := [path for path in files if path.exists()]:
+        raise LoadError(f"{taken[0]} exists; remove it, or give --write another folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path, content in files.items():
+        path.write_text(json.dumps(content, indent=2) + "\n")
+        click.echo(f"Wrote {harmless(str(path))}")
+    click.echo(f"Serve it with: mlserver start {harmless(shlex.quote(str(folder)))}")
+
+
+def _absolute(path: Path) -> str:
+    return str(Path(os.path.expanduser(path)).resolve())  # noqa: PTH111 (Path's can raise)
+
+
+def _welcome(server: dict[str, Any], document: dict[str, Any]) -> str:
+    host = "127.0.0.1" if server["host"] == "0.0.0.0" else server["host"]
+    url, name = f"http://{host}:{server['http_port']}", document["name"]
+    chats = document["parameters"]["extra"]["config"]["model_type"] == "chat.completions"
+    question = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    body = {"model": name, **(question if chats else {"prompt": "Once upon a time"})}
+    lines = [
+        f"curl {url}/v1/{'chat/' * chats}completions",
+        "-H 'Content-Type: application/json'",
+        *[f'-H "Authorization: Bearer ${_KEY_VARIABLE}"'] * bool(os.environ.get(_KEY_VARIABLE)),
+        f"-d {shlex.quote(json.dumps(body | {'max_tokens': 64}))}",
+    ]
+    curl = " \\\n    ".join(lines)
+    chat = f"or talk to it:\n\n  mlserver-llm chat {url}\n\n" if chats else ""
+    return (
+        f"\nServing {name} at {url}. From another terminal:\n\n  {curl}\n\n{chat}Ctrl-C stops it."
+    )

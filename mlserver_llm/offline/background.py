@@ -1,0 +1,91 @@
+"""A model on an event loop in a thread of its own, since the caller's may be running one."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from mlserver_llm.errors import EngineError
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.settings import Settings
+
+_T = TypeVar("_T")
+_CLOSED = "This `LLM` is closed."
+
+
+class Background:
+    def __init__(self, settings: Settings) -> None:
+        """Returns once the model is loaded."""
+        self._loop = asyncio.new_event_loop()
+        self._lock = threading.Lock()
+        self._stopped = False
+        self._work: set[asyncio.Task[Any]] = set()
+        loaded: Future[Generator] = Future()
+        self._life = self._loop.create_task(self._live(settings, loaded))
+        # A daemon, so that a forgotten `close` can't hold up the exit. The worker follows us out.
+        self._thread = threading.Thread(target=self._turn, name="mlserver-llm", daemon=True)
+        self._thread.start()
+        try:
+            self.generator = loaded.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> "Future[_T]":
+        """Cancelling the future cancels the work."""
+        with self._lock:
+            if self._stopped:
+                raise EngineError(_CLOSED)
+            if not self._thread.is_alive():
+                raise EngineError("An `LLM` does not survive a fork; make one in this process.")
+            return asyncio.run_coroutine_threadsafe(self._tracked(work), self._loop)
+
+    def stop(self) -> None:
+        """Does not wait, so the garbage collector may call it on any thread."""
+        with self._lock:
+            if not self._stopped and not self._loop.is_closed():
+                self._loop.call_soon_threadsafe(self._life.cancel)
+            self._stopped = True
+
+    def close(self) -> None:
+        self.stop()
+        self._thread.join()
+
+    def _turn(self) -> None:
+        self._loop.run_until_complete(asyncio.wait([self._life]))
+        self._loop.run_until_complete(self._loop.shutdown_asyncgens())
+        with self._lock:
+            self._loop.close()
+
+    async def _live(self, settings: Settings, loaded: "Future[Generator]") -> None:
+        try:
+            generator = await Generator.load(settings)
+        except Exception as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(generator)
+        try:
+            await self._loop.create_future()
+        finally:
+            for task in self._work:
+                task.cancel()
+            await asyncio.gather(*self._work, return_exceptions=True)
+            await generator.close()
+
+    async def _tracked(self, work: Callable[[], Coroutine[Any, Any, _T]]) -> _T:
+        task = asyncio.ensure_future(work())
+        self._work.add(task)
+        task.add_done_callback(self._work.discard)
+        return await task
+
+
+def outcome(future: "Future[_T]") -> _T:
+    """Waits for it. An interrupt, such as Ctrl-C, cancels it."""
+    try:
+        return future.result()
+    except concurrent.futures.CancelledError:
+        raise EngineError(_CLOSED) from None
+    finally:
+        future.cancel()

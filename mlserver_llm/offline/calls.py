@@ -1,0 +1,79 @@
+"""From Python values to requests and back, by the rules of the OpenAI routes."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from mlserver_llm.errors import InvalidRequest
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.request import Delta, Request
+from mlserver_llm.offline.results import Result, Usage
+from mlserver_llm.protocols.exchange import read_call
+from mlserver_llm.protocols.openai.chat import ChatCall, describe_calls, describe_tokens
+from mlserver_llm.protocols.openai.completions import CompletionCall
+
+_NOT_OPTIONS = {
+    "stream": "call `stream` instead",
+    "model": "an `LLM` has one model",
+    "prompt": "it is the first argument",
+    "messages": "they are the first argument",
+}
+
+
+class Asking:
+    """One call's options, checked once for all its prompts."""
+
+    def __init__(self, generator: Generator, chats: bool, options: dict[str, Any]) -> None:
+        for name, advice in _NOT_OPTIONS.items():
+            if options.get(name):
+                raise InvalidRequest(f"`{name}` is not an option here: {advice}.")
+        if chats and not generator.chats:
+            raise InvalidRequest(
+                "This model takes no messages, since its `model_type` is 'completions' or it has "
+                "no chat template; give it text, or a template in `prompt_utils`."
+            )
+        self._generator, self._chats = generator, chats
+        options = {key: list(one) if type(one) is tuple else one for key, one in options.items()}
+        # As on the v2 route: greedy, and as long as the context allows.
+        self.pattern = replace(
+            self._read("-", options), fallback_temperature=0.0, fallback_max_tokens=None
+        )
+
+    def request(self, prompt: Any) -> Request:
+        read = self._read(prompt, {}).prompt
+        try:
+            json.dumps(read, ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest("The prompt has a lone surrogate, which is not text.") from None
+        return replace(self.pattern, prompt=read)
+
+    def _read(self, prompt: Any, options: dict[str, Any]) -> Request:
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}] if self._chats else prompt
+        elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
+            prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+        if self._chats:
+            return read_call(ChatCall, options | {"messages": prompt}).requests(self._generator)[0]
+        is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+        if not (isinstance(prompt, str) or is_ids):
+            raise InvalidRequest(
+                f"A prompt must be a string or a list of token ids, not this "
+                f"{type(prompt).__name__}; messages go to `chat`."
+            )
+        return read_call(CompletionCall, options | {"prompt": prompt}).requests(self._generator)[0]
+
+
+def to_result(delta: Delta, streamed: bool = False) -> Result:
+    finish = delta.finish
+    counts = (
+        (finish.prompt_tokens, finish.completion_tokens, finish.cached_tokens) if finish else ()
+    )
+    return Result(
+        text=delta.text,
+        finish_reason=finish.reason if finish else None,
+        usage=Usage(*counts),
+        reasoning=delta.reasoning,
+        tool_calls=describe_calls(delta.calls, streamed),
+        logprobs=describe_tokens(delta.tokens),
+    )

@@ -1,0 +1,158 @@
+"""The offline API."""
+
+import contextlib
+import json
+import logging
+import os
+import queue
+import weakref
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mlserver_llm import shorthand
+from mlserver_llm.errors import InvalidRequest, LoadError
+from mlserver_llm.generation.defaults import read_configured
+from mlserver_llm.generation.request import Request
+from mlserver_llm.offline.background import Background, outcome
+from mlserver_llm.offline.calls import Asking
+from mlserver_llm.offline.feeder import Feeder
+from mlserver_llm.offline.results import Result
+from mlserver_llm.progress import bar, loading
+from mlserver_llm.settings import Settings
+
+logger = logging.getLogger("mlserver.llm")
+
+_Prompt = str | Sequence[int]
+_Conversation = Sequence[Mapping[str, Any]]
+
+# Nobody waits on a connection, and a full batch makes each of its replies slow.
+_REQUEST_TIMEOUT_SECONDS = 24 * 3600
+# The feeder does the queueing.
+_NO_QUEUE_LIMIT = 1 << 20
+
+
+class LLM:
+    """A model for batch jobs, loaded in a process of its own. Use it in `with`, or `close` it.
+
+    `model` is a hub id or a folder. The other keywords are those of `model-settings.json`, and
+    `progress` shows bars on standard error. Raises `LoadError`. Threads may share one.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        backend: str = "transformers",
+        model_type: str | None = None,
+        prompt_utils: Mapping[str, Any] | None = None,
+        progress: bool = True,
+        **model_settings: Any,
+    ) -> None:
+        given = {"model": model, **model_settings}
+        if given.get("request_timeout_s") is None:
+            given["request_timeout_s"] = _REQUEST_TIMEOUT_SECONDS
+        extra = shorthand.as_extra(backend, given, model_type=model_type, prompt_utils=prompt_utils)
+        settings = _read(extra, infer=model_type is None and not prompt_utils)
+        with loading(settings.engine) if progress else contextlib.nullcontext():
+            self._background = background = Background(settings)
+        weakref.finalize(self, background.stop).atexit = False
+        configured = read_configured(settings.values.default_generate_kwargs)
+        self._feeder = Feeder(background.generator, configured)
+        self._progress = progress
+
+    def generate(self, prompts: str | Iterable[_Prompt], **options: Any) -> list[Result]:
+        """Continues each prompt, which is text or token ids. `options` are OpenAI's.
+
+        The results are in the prompts' order, `n` for each. A prompt that fails gives results
+        with an `error`, and the others go on. A wrong option raises `InvalidRequest`.
+        """
+        return self._batch(_listed(prompts, "prompts"), chats=False, options=options)
+
+    def chat(
+        self, conversations: str | _Conversation | Iterable[str | _Conversation], **options: Any
+    ) -> list[Result]:
+        """As `generate`, but answers each list of messages. A string is one user's message."""
+        listed = _listed(conversations, "conversations")
+        is_one = bool(listed) and all(isinstance(item, Mapping) for item in listed)
+        return self._batch([listed] if is_one else listed, chats=True, options=options)
+
+    def stream(
+        self, prompt: _Prompt | _Conversation, **options: Any
+    ) -> Generator[Result, None, None]:
+        """Yields the reply to one prompt or one list of messages, in pieces.
+
+        Closing or dropping the iterator cancels the work. A failure raises a `RequestError`.
+        """
+        chats = isinstance(prompt, Sequence) and any(isinstance(one, Mapping) for one in prompt)
+        if options.get("n", options.get("num_return_sequences")) not in (None, 1):
+            raise InvalidRequest("`n` must be 1 in a stream.")
+        asking = Asking(self._background.generator, chats, options | {"n": 1})
+        return self._pieces(asking.request(prompt))
+
+    def close(self) -> None:
+        """Ends any running work, and frees the model's memory."""
+        self._background.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _batch(self, prompts: list[Any], chats: bool, options: dict[str, Any]) -> list[Result]:
+        asking = Asking(self._background.generator, chats, options)
+        shown = self._progress and len(prompts) > 1
+        with bar("Generating", shown, total=len(prompts), unit="prompt") as done:
+            work = self._background.start(lambda: self._feeder.batch(asking, prompts, done.update))
+            results = outcome(work)
+        if failed := [index for index, result in enumerate(results) if result.error]:
+            logger.warning(
+                "%d of %d results have an `error` and no text. The first, at index %d: %s",
+                *(len(failed), len(results), failed[0], results[failed[0]].error),
+            )
+        return results
+
+    def _pieces(self, request: Request) -> Generator[Result, None, None]:
+        # The reply's length bounds it, so a slow reader holds up nobody.
+        pieces: queue.SimpleQueue[Result | None] = queue.SimpleQueue()
+        feeder = self._feeder
+        work = self._background.start(lambda: feeder.stream(request, pieces.put))
+        try:
+            work.add_done_callback(lambda _: pieces.put(None))
+            while piece := pieces.get():
+                yield piece
+            outcome(work)
+        finally:
+            work.cancel()
+
+
+def _read(extra: dict[str, Any], infer: bool) -> Settings:
+    # Through JSON, as the worker will get them.
+    extra = json.loads(json.dumps(extra, default=_as_json))
+    settings = shorthand.read(extra)
+    if infer:
+        settings.chats = shorthand.infer_model_type(settings) == "chat.completions"
+    settings.values.max_queue = _NO_QUEUE_LIMIT
+    return settings
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return str(Path(value).expanduser().absolute())  # so that it is never taken for a hub id
+    if isinstance(value, Mapping):
+        return dict(value)
+    if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
+        return str(value).removeprefix("torch.")
+    raise LoadError(
+        f"A setting holds a {type(value).__name__}, which can't be sent to the engine's process; "
+        "use strings, numbers, lists and dicts."
+    )
+
+
+def _listed(given: Any, name: str) -> list[Any]:
+    if isinstance(given, str):
+        return [given]
+    if not isinstance(given, Iterable) or isinstance(given, Mapping | bytes):
+        raise InvalidRequest(f"`{name}` must be a list, not {type(given).__name__}.")
+    return list(given)
