@@ -2,8 +2,10 @@
 
 Separate libraries keep code compiled for a newer CPU from being linked into the path of an
 older one. Each is optional, so the package installs without a compiler, or with an old one.
+Builds for other people set MLSERVER_LLM_REQUIRE_KERNELS=1, and fail instead.
 """
 
+import os
 import platform
 from pathlib import Path
 
@@ -28,7 +30,7 @@ setup(
             extra_compile_args=FLAGS + isa_flags,
             extra_link_args=["-pthread"],
             language="c++",
-            optional=True,
+            optional=os.environ.get("MLSERVER_LLM_REQUIRE_KERNELS") != "1",
             py_limited_api=True,
         )
         for isa, isa_flags in targets.items()

@@ -1,7 +1,9 @@
 """What is known of each backend without importing it: the settings it takes, how to get it."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from mlserver_llm.errors import LoadError, either
@@ -79,6 +81,15 @@ BACKENDS = {
     "remote": Backend("Install aiohttp and huggingface_hub there.", ("url",), {}),
 }
 _SCREENED = {name for one in BACKENDS.values() for name in (*one.takes, *one.only)}
+
+
+def installed_interpreter(name: str) -> str | None:
+    """The default for `python`: that of the backend's environment in an image's engines folder."""
+    if not (engines := os.environ.get("MLSERVER_LLM_ENGINES_DIR")):
+        return None
+    # Links stay as they are: a virtual environment's interpreter is one.
+    python = Path(engines, name, "bin/python").absolute()
+    return str(python) if os.path.lexists(python) else None
 
 
 def screen(name: str, asked: Mapping[str, Any]) -> None:
