@@ -369,12 +369,13 @@ def _located(config: EngineConfig, folder: Path) -> EngineConfig:
     if speculation and speculation.model:
         draft = locate(speculation.model, folder, "`speculative.model`")
         speculation = replace(speculation, model=draft)
+    python = config.python or catalog.installed_interpreter(config.backend)
     return replace(
         config,
         model=model,
         tokenizer=locate(config.tokenizer, folder, "`tokenizer`") if config.tokenizer else None,
         speculative=speculation,
-        python=_find_interpreter(config.python, folder) if config.python else None,
+        python=_find_interpreter(python, folder) if python else None,
     )
 
 

@@ -9,7 +9,6 @@ from mlserver import ModelSettings
 from mlserver.repository.load import load_model_settings
 
 from mlserver_llm.errors import LoadError
-from mlserver_llm.runtime import _read_settings
 from mlserver_llm.settings import Settings
 
 EXAMPLES = Path(__file__).parents[1] / "settings_examples"
@@ -27,7 +26,7 @@ def test_examples_are_valid(path, caplog, tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda path: path)  # the interpreters are the user's
     folder = shutil.copytree(path.parent, tmp_path / "m", ignore=shutil.ignore_patterns("weights"))
     (folder / "weights").mkdir()  # where `convert` is to write
-    settings = _read_settings(load_model_settings(str(folder / path.name)))
+    settings = Settings.from_mlserver(load_model_settings(str(folder / path.name)))
     assert settings.engine.model.removeprefix(str(folder)) in path.read_text()
     assert "ignored" not in caplog.text
 
@@ -46,6 +45,27 @@ def test_values_as_people_type_them():
     ).engine
     assert (engine.dtype, engine.device, engine.max_model_len) == ("float16", "cuda:1", 256)
     assert (engine.max_num_seqs, engine.kv_tokens, engine.enable_prefix_caching) == (8, None, False)
+
+
+def test_paths_and_templates_as_people_save_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "my models").mkdir()
+    (tmp_path / "my prompt.jinja").write_bytes("é\r\n{{ a }}\r\n".encode("utf-8-sig"))
+    config = {"model_settings": {"model": "~/my models"}}
+    extra = {"config": config, "prompt_utils": {"prompt_options": {"uri": "~/my prompt.jinja"}}}
+    settings = Settings(extra, Path())
+    assert (settings.engine.model, settings.template) == (f"{tmp_path}/my models", "é\n{{ a }}\n")
+    (tmp_path / "my prompt.jinja").write_text("{{ a }}", encoding="utf-16")
+    with pytest.raises(LoadError, match="must name a UTF-8 template"):
+        Settings(extra, Path())
+
+
+def test_booleans_in_quotes_in_load_kwargs_mean_what_they_say_or_warn(caplog):
+    quoted = {"trust_remote_code": "True", "local_files_only": "False", "use_cache": "False"}
+    engine = parse(trust_remote_code=True, load_kwargs=quoted).engine
+    assert (engine.trust_remote_code, engine.hub_kwargs) == (True, {"local_files_only": False})
+    [warning] = caplog.messages
+    assert warning.startswith("`load_kwargs.use_cache` is in quotes")
 
 
 def test_load_kwargs_that_are_settings_keep_a_model_on_the_tuned_runner():
@@ -127,9 +147,17 @@ def test_paths_are_relative_to_the_settings_file(tmp_path, monkeypatch, paramete
     path.write_text(
         json.dumps({"implementation": "mlserver_llm.LLMRuntime", "parameters": parameters})
     )
-    assert _read_settings(load_model_settings(str(path))).engine.model == str(
+    assert Settings.from_mlserver(load_model_settings(str(path))).engine.model == str(
         Path(expected).resolve()
     )
+
+
+def test_an_images_engine_is_found_unless_python_names_another(tmp_path, monkeypatch):
+    (python := tmp_path / "transformers/bin/python").parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    monkeypatch.setenv("MLSERVER_LLM_ENGINES_DIR", str(tmp_path))
+    assert parse().engine.python == str(python)
+    assert parse(python=sys.executable).engine.python == sys.executable
 
 
 def test_adaptive_batching_is_refused():
@@ -137,7 +165,7 @@ def test_adaptive_batching_is_refused():
         implementation="mlserver_llm.LLMRuntime", max_batch_size=4, max_batch_time=0.1
     )
     with pytest.raises(LoadError, match="remove `max_batch_size`"):
-        _read_settings(settings)
+        Settings.from_mlserver(settings)
 
 
 def test_importing_the_package_loads_no_server_or_tensor_library():
