@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, snapshot_download
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from mlserver_llm.errors import LoadError, summarise
@@ -72,9 +72,16 @@ class Checkpoint:
         return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
     def has_chat_template(self) -> bool:
-        files = (self.folder / f"chat_template.{kind}" for kind in ("jinja", "json"))
         stated = self.read_json("tokenizer_config.json").get("chat_template")
-        return bool(stated) or any(file.exists() for file in files)
+        return bool(stated) or (self.folder / "chat_template.jinja").exists()
+
+    def file_names(self) -> list[str]:
+        """Those that can be had: without the hub, only the ones that are downloaded."""
+        if not (self._is_local or self._hub_kwargs.get("local_files_only")):
+            revision, token = self._hub_kwargs["revision"], self._hub_kwargs.get("token")
+            with contextlib.suppress(Exception):
+                return list_repo_files(self.name, revision=revision, token=token)
+        return [path.name for path in self.folder.iterdir()]
 
     def bytes_to_fetch(self) -> int | None:
         """Of the safetensors weights. `None` if the hub doesn't say."""

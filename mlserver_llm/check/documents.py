@@ -61,7 +61,7 @@ def check_model(document: dict[str, Any], report: Report, for_elsewhere: bool) -
             settings = Settings.from_mlserver(model, for_elsewhere)
             read_configured(settings.values.default_generate_kwargs)
             _check_template(settings.template)
-            _check_quantization(settings)
+            check_quantization(settings)
             return settings
     return None
 
@@ -119,7 +119,7 @@ def _check_template(template: str | None) -> None:
         ) from None
 
 
-def _check_quantization(settings: Settings) -> None:
+def check_quantization(settings: Settings) -> None:
     """What the transformers backend would refuse of any checkpoint. The imports take seconds."""
     config = settings.engine
     if config.backend != "transformers":

@@ -63,8 +63,7 @@ def _check_weights(
 ) -> None:
     reads_through_transformers = config.backend in ("transformers", "deepspeed")
     weights = weight_bytes(config)
-    if weights is None and reads_through_transformers and Path(config.model).is_absolute():
-        _check_folder(checkpoint)
+    in_safetensors = weights is not None or _find_weights(checkpoint, reads_through_transformers)
     try:
         model_config = pretrained.load_config(checkpoint, config.trust_remote_code)
     except LoadError:
@@ -75,8 +74,7 @@ def _check_weights(
     # A device of our own, since this interpreter's torch may not see the engine's GPUs.
     dtype = placement.choose_dtype(config.dtype, model_config, torch.device("cpu"))
     if config.backend == "transformers":
-        on_cpu, in_safetensors = gpus == [], weights is not None
-        _check_runner(config, checkpoint, model_config, dtype, on_cpu, in_safetensors, report)
+        _check_runner(config, checkpoint, model_config, dtype, gpus == [], in_safetensors, report)
 
     # `load_kwargs` may stretch it.
     stated = pretrained.context_length(model_config)
@@ -98,12 +96,17 @@ def _check_weights(
     memory.check_memory(config, needs, free, report)
 
 
-def _check_folder(checkpoint: Checkpoint) -> None:
-    """Why no headers could be read, unless the weights are merely in an older format."""
-    files = checkpoint.fetch_weights()
-    TensorFiles(checkpoint.name, files)
-    if not files and not any(checkpoint.folder.glob("pytorch_model*.bin")):
-        raise LoadError(f"`model` is {checkpoint.folder}, which has no weights; copy them there.")
+def _find_weights(checkpoint: Checkpoint, only_known_formats: bool) -> bool:
+    """For when no headers could be read. Whether there are safetensors all the same."""
+    if Path(checkpoint.name).is_absolute():
+        TensorFiles(checkpoint.name, checkpoint.fetch_weights())  # names a missing or damaged one
+    suffixes = {Path(name).suffix for name in checkpoint.file_names()}
+    if only_known_formats and suffixes.isdisjoint((".safetensors", ".bin")):
+        raise LoadError(
+            f"Model {checkpoint.name!r} has no weights, in its folder or on a hub that can be "
+            "reached; check `model`, the network and HF_HUB_OFFLINE."
+        )
+    return ".safetensors" in suffixes
 
 
 def _check_runner(

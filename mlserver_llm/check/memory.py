@@ -23,6 +23,7 @@ _QUANTIZATIONS = {
     "deepgpu": [("quantization", "int8"), ("quantization", "int4")],
 }
 _SHORTEST_USEFUL_CONTEXT = 256
+_MOST_DEFAULT_CPU_CACHE = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Memory:
         left = max(0, self.free - weights)
         if self.on_gpus:
             return left - min(2 << 30, left // 4)
-        return left * 9 // 10 if is_stated else limits.default_cpu_cache(left)
+        return left * 9 // 10 if is_stated else min(_MOST_DEFAULT_CPU_CACHE, left // 2)
 
 
 @dataclass(frozen=True)

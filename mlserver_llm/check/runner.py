@@ -6,7 +6,6 @@ import transformers
 
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
-from mlserver_llm.models import hooked
 from mlserver_llm.models.base import Unsupported
 from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.weights.plan import Plan
@@ -46,6 +45,9 @@ def _check_tuned(config: EngineConfig, model_config: Any, plan: Plan, in_safeten
 
 
 def _check_hooked(model_config: Any) -> None:
+    # Imported late, since transformers' modelling code takes seconds.
+    from mlserver_llm.models import hooked
+
     hooked._check_config(model_config)
     kind = type(model_config)
     for classes in (

@@ -104,6 +104,7 @@ def serve(
     )
     try:
         settings = shorthand.read(extra)
+        _refuse_settings_folder(Path(settings.engine.model))
         extra = _settled(extra, settings, tolerant=write is not None)
         name = name or _NOT_IN_A_NAME.sub("-", Path(settings.engine.model).name).strip(".-")
         document = {
@@ -111,12 +112,18 @@ def serve(
             "implementation": IMPLEMENTATION,
             "parameters": {"extra": extra},
         }
-        if write:
-            _write(write.expanduser(), server, document)
-            return
         # Imported late, since MLServer takes seconds.
+        from mlserver_llm.check.documents import check_quantization
         from mlserver_llm.cli.server import run
 
+        if write:
+            check_quantization(settings)  # when serving, the load does
+            _write(write.expanduser(), server, document)
+            return
+        if not (host.startswith("127.") or host == "localhost" or os.environ.get(_KEY_VARIABLE)):
+            click.echo(
+                f"Warning: without {_KEY_VARIABLE}, anyone who reaches it may call.", err=True
+            )
         run(server, document, settings.engine, lambda: click.echo(_welcome(server, document)))
     except (LoadError, OSError) as error:
         raise click.ClickException(harmless(str(error))) from None
@@ -138,15 +145,22 @@ def _server_settings(host: str, http: int, grpc: int | None, metrics: int | None
     return {"host": host, **ports, "debug": False, "parallel_workers": 0}
 
 
+def _refuse_settings_folder(model: Path) -> None:
+    if (model / "model-settings.json").exists() and not (model / "config.json").exists():
+        raise LoadError(
+            f"MODEL holds settings, not weights; run: mlserver start {shlex.quote(str(model))}"
+        )
+
+
 def _settled(extra: dict[str, Any], settings: Settings, tolerant: bool) -> dict[str, Any]:
     """With values in their own types and spellings, and paths that hold from any folder."""
     config, engine = dict(extra["config"]), settings.engine
-    given = config.pop("model_settings")
+    del config["model_settings"]
     values = settings.values.model_dump(exclude_none=True)
     stated = {key: values[key] for key in values if key in settings.values.model_fields_set}
-    stated |= {key: getattr(engine, key) for key in ("model", "tokenizer") if key in given}
-    if engine.python:
-        stated["python"] = engine.python
+    stated |= {
+        key: getattr(engine, key) for key in ("model", "tokenizer", "python") if key in stated
+    }
     if engine.speculative and engine.speculative.model:
         stated["speculative"]["model"] = engine.speculative.model
     if config.pop("model_type", None):

@@ -19,7 +19,7 @@ class Background:
     def __init__(self, settings: Settings) -> None:
         """Returns once the model is loaded."""
         self._loop = asyncio.new_event_loop()
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may call `stop` inside it
         self._stopped = False
         self._work: set[asyncio.Task[Any]] = set()
         loaded: Future[Generator] = Future()

@@ -145,7 +145,7 @@ def _as_json(value: Any) -> Any:
     if type(value).__module__ == "torch" and type(value).__name__ in ("dtype", "device"):
         return str(value).removeprefix("torch.")
     raise LoadError(
-        f"A setting holds a {type(value).__name__}, which can't be sent to the engine's process; "
+        f"A setting of type {type(value).__name__} can't be sent to the engine's process; "
         "use strings, numbers, lists and dicts."
     )
 
