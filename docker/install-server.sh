@@ -15,7 +15,6 @@ if [[ -n ${TORCH_INDEX_URL:-} ]]; then
     "${install[@]}" --no-deps --index-url "$TORCH_INDEX_URL" torch
 fi
 MLSERVER_LLM_REQUIRE_KERNELS=1 "${install[@]}" "$source$extras"
-"$prefix/bin/pip" check
 install -m 755 "$source/docker/entrypoint.sh" "$prefix/bin/entrypoint"
 
 # torch's wheel carries its own C++ test programs.

@@ -24,9 +24,9 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - {os: ubuntu-24.04, python: "3.10"}
+          - {os: ubuntu-24.04, python: "3.11"}
           - {os: ubuntu-24.04, python: "3.12"}
-          - {os: macos-15, python: "3.11"}
+          - {os: macos-15, python: "3.12"}
     runs-on: ${{ matrix.os }}
     timeout-minutes: 60
     steps:

@@ -1,9 +1,9 @@
 import shutil
 
 import pytest
-from huggingface_hub import constants
 
 from tests.deploy.agent import pod
+from tests.deploy.container import WARM_CACHE
 from tests.deploy.manifests import SELDON
 
 
@@ -16,6 +16,5 @@ def weights_artifact(tmp_path, tiny_llama):
 
 @pytest.fixture
 def agent(tmp_path):
-    """Its cache volume holds the models that other tests have downloaded."""
-    with pod(tmp_path, HF_HUB_CACHE=constants.HF_HUB_CACHE) as playing:
+    with pod(tmp_path, **WARM_CACHE) as playing:
         yield playing

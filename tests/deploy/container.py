@@ -6,6 +6,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from huggingface_hub import constants
+
 from tests.support.server import serving
 
 CHECKOUT = Path(__file__).parents[2]
@@ -16,6 +18,8 @@ CORE_2 = {
     "MLSERVER_DEBUG": "false",
     "MLSERVER_GRPC_MAX_MESSAGE_LENGTH": "1048576000",
 }
+# In place of an empty volume, so that models aren't downloaded again.
+WARM_CACHE = {"HF_HUB_CACHE": constants.HF_HUB_CACHE}
 
 
 def last_stage(image):
