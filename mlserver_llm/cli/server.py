@@ -54,16 +54,18 @@ class _Server(MLServer):
         loading = asyncio.ensure_future(self._model_registry.load(model))
         with progress.loading(engine), logging_redirect_tqdm([logging.getLogger("mlserver")]):
             await asyncio.wait([serving, loading], return_when=asyncio.FIRST_COMPLETED)
-        if not loading.done():  # it was told to stop
+        if self._stopping or not loading.done():
             loading.cancel()
-            await asyncio.wait([loading])
-        elif loading.exception():
+            # A load that the stop has cut short is no failure.
+            await asyncio.gather(loading, return_exceptions=True)
+            await serving
+            return
+        if loading.exception():
             await self.stop()
         else:
             on_ready()
         await serving
-        if not loading.cancelled():
-            await loading.result().unload()
+        await loading.result().unload()
 
     async def stop(self, sig: int | None = None) -> None:
         """uvicorn raises one signal several times, and logs what it then cancels as a crash."""
