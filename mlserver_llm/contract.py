@@ -12,6 +12,7 @@ from typing import Any, Literal, NoReturn, Protocol, get_args, runtime_checkable
 FinishReason = Literal["stop", "length"]
 ConstraintKind = Literal["json", "regex", "choice"]
 CONSTRAINT_KINDS = get_args(ConstraintKind)
+CPU = "the CPU"
 IMPOSSIBLE = -9999.0
 """The lowest logprob: OpenAI's stand-in, since JSON has no infinity."""
 
@@ -112,6 +113,8 @@ class Job:
     constraint: Constraint | None = None
     markers: Sequence[str] = ()
     """Special tokens that an engine which gives text must leave in it."""
+    priority: int = 0
+    """The lower, the sooner it starts."""
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -147,6 +150,8 @@ class Event:
     """One for each of `tokens`, if asked."""
     prompt_logprobs: Sequence[Logprob] = ()
     """Those of the next prompt tokens, from the second on. All come before any new token."""
+    queued_s: float = field(default=0.0, compare=False)
+    """With the first token: how long the job waited inside the engine, if that is known."""
 
     @property
     def is_last(self) -> bool:
@@ -165,6 +170,42 @@ class Capabilities:
     constraints: Sequence[str] = ()
     """The kinds of `Constraint` that it takes."""
     keeps_markers: bool = True
+    resumes_constraints: bool = False
+    """Whether a job's `generated` tokens count toward its constraint."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """What an engine tells of its work. `None` is for what it doesn't."""
+
+    steps: int = 0
+    """Grows whenever the model has run."""
+    waiting: int = 0
+    """Open jobs that have no place in a batch."""
+    kv_usage: float | None = None
+    """The share of the KV cache that open jobs hold."""
+    preemptions: int | None = None
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What a worker is about to take."""
+
+    devices: Sequence[str]
+    weight_bytes: int = 0
+    """On each of them; 0 if that is not known."""
+    threads: int = 0
+    """The most that it computes with."""
+
+
+@dataclass(frozen=True)
+class Grant:
+    """The server's answer, when it is the worker's turn."""
+
+    promised_bytes: int = 0
+    """Host memory that looks free, but that other models' caches will take as they fill."""
+    loads: int = 1
+    """How many models are being loaded, with this one."""
 
 
 class Guide(Protocol):
@@ -196,6 +237,8 @@ class Engine(Protocol):
     def step(self) -> list[Event]:
         """Does, or briefly waits for, some work. Called only while jobs are open."""
 
+    def report(self) -> Report: ...
+
     def close(self) -> None: ...
 
 
@@ -207,6 +250,8 @@ class StreamingEngine(Protocol):
 
     def stream(self, job: Job) -> AsyncGenerator[Event, None]:
         """Closing it frees the work. A `RequestError` is shown to the job's client."""
+
+    def report(self) -> Report: ...
 
     async def trouble(self) -> str | None:
         """Why it can't serve just now, if it can't. Raises `EngineError` once it never will."""

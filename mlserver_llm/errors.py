@@ -24,6 +24,10 @@ class ContextExceeded(InvalidRequest):
     """The prompt is too long for the model."""
 
 
+class Unauthorized(RequestError):
+    """The API key is missing or wrong."""
+
+
 class UnknownModel(RequestError):
     """No loaded model has that name."""
 
@@ -58,3 +62,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 def shorten(text: str) -> str:
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

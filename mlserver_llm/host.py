@@ -37,6 +37,16 @@ def free_memory(root: Path = Path("/")) -> int:
     return free
 
 
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes the kernel has killed for memory: in this cgroup, or else anywhere."""
+    names = ("memory.events", "memory.oom_control")
+    counters = [_words(folder, *names) for folder in _cgroup_folders(root, "memory")]
+    for words in (*counters, _words(root, "proc/vmstat")):
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return 0
+
+
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and its ancestors, under either version of the interface."""
     for line in _text(root / "proc/self/cgroup").splitlines():

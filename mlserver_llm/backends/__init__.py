@@ -6,7 +6,8 @@ import os
 import sys
 
 from mlserver_llm.backends.catalog import BACKENDS
-from mlserver_llm.contract import Engine, EngineConfig, Ranks, StreamingEngine
+from mlserver_llm.backends.common import tenancy
+from mlserver_llm.contract import Claim, Engine, EngineConfig, Ranks, StreamingEngine
 from mlserver_llm.errors import LoadError
 
 
@@ -14,6 +15,11 @@ def build_engine(config: EngineConfig, ranks: Ranks | None = None) -> Engine | S
     try:
         if config.backend != "transformers" or config.tensor_parallel_size > 1:
             config = _prepare_environment(config)
+        # The others take their turn once they know their device.
+        if config.backend in ("tensorrt_llm", "deepgpu"):
+            tenancy.current.move_onto_gpus(config)
+        elif config.backend in ("neuron", "rbln"):
+            tenancy.current.take_turn(Claim([f"the {config.backend} devices"]))
         build = importlib.import_module(f"{__name__}.{config.backend}").build
         engine: Engine | StreamingEngine = build(config, ranks) if ranks else build(config)
     except ModuleNotFoundError as error:

@@ -13,7 +13,7 @@ from mlserver_llm.backends.common import limits
 from mlserver_llm.backends.common.description import converted_gpus, describing_checkpoint
 from mlserver_llm.backends.common.vendor import announce, fetch, keywords, unless, vocab_size
 from mlserver_llm.checkpoint import CONTEXT_KEYS
-from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, StreamingEngine
+from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Report, StreamingEngine
 from mlserver_llm.engine.relay import Relay
 from mlserver_llm.errors import LoadError
 
@@ -98,6 +98,9 @@ class _Engine:
             if relay.generated < goal:
                 ends = job.eos_token_ids
                 yield relay.end_at(ends[0]) if ends else relay.end("stop")
+
+    def report(self) -> Report:
+        return Report()
 
     async def trouble(self) -> None:
         """It has no way to tell."""

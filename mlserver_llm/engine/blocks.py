@@ -21,7 +21,7 @@ class BlockPool:
     """A block is held by sequences, or idle with a prefix worth keeping, or free."""
 
     def __init__(self, blocks: int, share_prefixes: bool = True, size: int = BLOCK_SIZE) -> None:
-        self._size = size
+        self._blocks, self._size = blocks, size
         self._share_prefixes = share_prefixes
         # A stack, so that memory once touched is used again before any more is.
         self._free = list(reversed(range(blocks)))
@@ -34,6 +34,10 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self._free) + len(self._idle)
+
+    @property
+    def usage(self) -> float:
+        return 1 - self.available / self._blocks
 
     def table(self, sequence: Sequence) -> list[int]:
         return self._holdings[sequence].table

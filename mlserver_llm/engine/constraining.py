@@ -5,7 +5,7 @@ import importlib.util
 import logging
 from concurrent import futures
 
-from mlserver_llm.contract import CONSTRAINT_KINDS, Engine, EngineConfig, Event, Guide, Job
+from mlserver_llm.contract import CONSTRAINT_KINDS, Engine, EngineConfig, Event, Guide, Job, Report
 from mlserver_llm.errors import InvalidRequest
 
 logger = logging.getLogger(__name__)
@@ -24,7 +24,9 @@ class ConstrainingEngine:
     def __init__(self, engine: Engine, config: EngineConfig) -> None:
         from mlserver_llm.engine.guides import Guides
 
-        self.capabilities = dataclasses.replace(engine.capabilities, constraints=CONSTRAINT_KINDS)
+        self.capabilities = dataclasses.replace(
+            engine.capabilities, constraints=CONSTRAINT_KINDS, resumes_constraints=True
+        )
         self._engine = engine
         self._guides = Guides(config, self.capabilities.vocab_size)
         # Two, so that one slow grammar doesn't hold up those that are cached.
@@ -51,6 +53,10 @@ class ConstrainingEngine:
             events += self._engine.step()
         self._started.difference_update(event.job for event in events if event.is_last)
         return events
+
+    def report(self) -> Report:
+        report = self._engine.report()
+        return dataclasses.replace(report, waiting=report.waiting + len(self._compiling))
 
     def close(self) -> None:
         self._compilers.shutdown(wait=False, cancel_futures=True)

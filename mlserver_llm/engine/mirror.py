@@ -78,6 +78,5 @@ def _in_step(ranks: Ranks) -> Iterator[None]:
     except Exception as error:
         logger.exception("A model step failed.")
         ranks.fail(
-            f"Rank {ranks.rank} failed with {type(error).__name__}, which ends all the ranks; "
-            "see the server's log, then load the model again."
+            f"Rank {ranks.rank} failed with {type(error).__name__}, which ends all the ranks."
         )

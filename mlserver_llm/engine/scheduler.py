@@ -1,11 +1,11 @@
 """Shares each step's token budget among running decodes and chunks of waiting prompts.
 
-The oldest sequence is served first and preempted last, so every sequence finishes.
+The sequence that started first is served first and preempted last, so every sequence finishes.
 """
 
-from collections import deque
 from dataclasses import dataclass
 
+from mlserver_llm.engine.line import Line
 from mlserver_llm.engine.sequence import Sequence
 from mlserver_llm.engine.store import KVStore, Traits
 
@@ -36,11 +36,12 @@ class Scheduler:
         # Every running sequence must get at least a token of each step.
         self._max_seqs = min(max_seqs, token_budget)
         self._token_budget = token_budget
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: Line[Sequence] = Line()
         self.running: list[Sequence] = []
+        self.preemptions = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence, sequence.job.priority)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
@@ -54,7 +55,7 @@ class Scheduler:
         plan = _Plan(self._store, self._token_budget)
         preempted = self._make_room()
         plan.extend([sequence for sequence in self.running if sequence.suspect])
-        if not (plan.work or preempted) and self.waiting and self.waiting[0].suspect:
+        if not (plan.work or preempted) and self.waiting and self.waiting.first.suspect:
             self._admit_next(plan)
         if plan.work:
             return plan.work
@@ -80,7 +81,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         sequence.computed = 0
-        self.waiting.appendleft(sequence)
+        self.waiting.put_back(sequence)
 
     def _make_room(self) -> bool:
         """Gives each running sequence room for its new token. True if that took a preemption."""
@@ -90,27 +91,29 @@ class Scheduler:
                 index += 1
             else:
                 self._preempt(self.running[-1])
+                self.preemptions += 1
         return len(self.running) < count
 
     def _admit(self, plan: "_Plan") -> None:
         admitted = 0
-        while self.waiting and plan.budget > 0 and not self.waiting[0].suspect:
+        while self.waiting and plan.budget > 0 and not self.waiting.first.suspect:
             # A prompt that can't be cut may overrun the budget, but only as a step's first.
             whole = not self._traits.chunks_prompts
-            if whole and admitted and len(self.waiting[0].tokens) > plan.budget:
+            if whole and admitted and len(self.waiting.first.tokens) > plan.budget:
                 return
             if not self._admit_next(plan):
                 return
             admitted += 1
 
     def _admit_next(self, plan: "_Plan") -> bool:
-        sequence = self.waiting[0]
+        sequence = self.waiting.first
         if len(self.running) >= self._max_seqs or (cached := self._store.admit(sequence)) is None:
             return False
         sequence.computed = cached
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(cached, len(sequence.job.prompt))
-        self.running.append(self.waiting.popleft())
+        sequence.begin()
+        self.running.append(self.waiting.pop())
         plan.add(sequence, whole=not self._traits.chunks_prompts)
         return True
 

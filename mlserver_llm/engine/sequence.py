@@ -2,12 +2,12 @@
 
 import math
 import secrets
+import time
 
 from mlserver_llm.contract import Event, FinishReason, Guide, Job, Logprob
 
 NO_TOKEN = -1
 """What the sampler gives for a row whose logits are not finite."""
-_MOST_UNEXPLAINED = 2
 _NOT_FINITE = "The model gave no finite logits. If `dtype` is float16, try bfloat16."
 
 
@@ -27,6 +27,13 @@ class Sequence:
         """How many of the prompt's last tokens still need a logprob. Preemption leaves it be."""
         self.suspect = False
         """It was in a step that failed, and runs alone until it gains a token."""
+        self._waiting_since: float | None = time.monotonic()
+        self._queued_s = 0.0
+
+    def begin(self) -> None:
+        """It has a place in a batch, perhaps not for the first time."""
+        if self._waiting_since is not None:
+            self._queued_s, self._waiting_since = time.monotonic() - self._waiting_since, None
 
     @property
     def generated(self) -> int:
@@ -71,30 +78,12 @@ class Sequence:
             reason = "stop"
         elif self.generated >= self.job.sampling.max_tokens:
             reason = "length"
+        queued_s, self._queued_s = self._queued_s, 0.0
         return Event(
             self.job.id,
             [token],
             cached_tokens=self.cached_tokens or 0,
             finish_reason=reason,
             logprobs=[logprob] if logprob else (),
+            queued_s=queued_s,
         )
-
-
-class Inquiry:
-    """Finds which sequence makes steps fail, so that the others go on."""
-
-    def __init__(self) -> None:
-        self._unexplained = 0
-
-    def blame(self, sequences: list[Sequence], error: Exception) -> list[Event]:
-        """Fails a step's only sequence. Several become suspects, to be tried one by one."""
-        for sequence in sequences:
-            sequence.suspect = True
-        self._unexplained += 1
-        if len(sequences) > 1 and self._unexplained <= _MOST_UNEXPLAINED:
-            return []
-        self._unexplained = 0
-        # Steps that fail though each sequence passes alone are too large, so the newest goes.
-        newest = max(sequence.job.id for sequence in sequences)
-        # The message stays in the log: it could describe another client's request.
-        return [Event(newest, error=f"A model step failed with {type(error).__name__}.")]

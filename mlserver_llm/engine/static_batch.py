@@ -5,11 +5,13 @@ import logging
 import queue
 import threading
 
+import torch
 from torch import Tensor
 
-from mlserver_llm.contract import Capabilities, Event, Guide, Job
+from mlserver_llm.contract import Capabilities, Event, Guide, Job, Report
+from mlserver_llm.engine.faults import Inquiry
 from mlserver_llm.engine.logprobs import sample_with_logprobs
-from mlserver_llm.engine.sequence import Inquiry, Sequence
+from mlserver_llm.engine.sequence import Sequence
 from mlserver_llm.models.base import LoopingModel
 
 logger = logging.getLogger(__name__)
@@ -27,9 +29,11 @@ class StaticBatchEngine:
         self._model = model
         self._token_budget = token_budget
         self._open: dict[int, Sequence] = {}  # in order of arrival
-        self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[list[Event] | Exception] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._inquiry = Inquiry()
+        self._batch: list[Sequence] = []
+        self._steps = 0
 
     def submit(self, job: Job, guide: Guide | None = None) -> None:
         self._open[job.id] = Sequence(job, guide)
@@ -39,12 +43,20 @@ class StaticBatchEngine:
 
     def step(self) -> list[Event]:
         if not (self._thread and self._thread.is_alive()) and (batch := self._next_batch()):
+            self._batch = batch
             self._thread = threading.Thread(target=self._run, args=(batch,), daemon=True)
             self._thread.start()
         try:
-            return self._events.get(timeout=_POLL_SECONDS)
+            news = self._events.get(timeout=_POLL_SECONDS)
         except queue.Empty:
             return []
+        if isinstance(news, Exception):
+            raise news
+        self._steps += 1
+        return news
+
+    def report(self) -> Report:
+        return Report(self._steps, len(self._open.keys() - {one.job.id for one in self._batch}))
 
     def close(self) -> None:
         self._open.clear()
@@ -71,9 +83,12 @@ class StaticBatchEngine:
         """Rows that are still open afterwards go on in the next batch."""
         inputs = [self._input(sequence) for sequence in batch]
         step = 0
+        for sequence in batch:
+            sequence.begin()
 
         def choose(logits: Tensor) -> list[int | None]:
             nonlocal step
+            torch.init_num_threads()  # this thread would not notice a change of their number
             chosen: list[int | None] = []
             events = []
             # Any value will do for a row that is finished, or is only retracing its tokens.
@@ -96,8 +111,12 @@ class StaticBatchEngine:
             self._model.generate(inputs, self.capabilities.max_model_len - taken, choose)
         except Exception as error:
             logger.exception("A batch failed.")
-            # The fault may be that of a row that has ended meanwhile.
-            events = self._inquiry.blame(batch, error)
+            try:
+                # The fault may be that of a row that has ended meanwhile.
+                events = self._inquiry.blame(batch, error)
+            except Exception as fatal:
+                self._events.put(fatal)
+                return
             self._publish([event for event in events if event.job in self._open])
 
     def _should_regroup(self, batch: list[Sequence], step: int) -> bool:

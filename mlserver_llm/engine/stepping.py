@@ -5,11 +5,12 @@ from typing import Protocol
 
 from torch import Tensor
 
-from mlserver_llm.contract import Capabilities, Event, Guide, Job
+from mlserver_llm.contract import Capabilities, Event, Guide, Job, Report
 from mlserver_llm.engine.blocks import BlockPool
+from mlserver_llm.engine.faults import Inquiry
 from mlserver_llm.engine.logprobs import sample_with_logprobs, score_prompts
 from mlserver_llm.engine.scheduler import Scheduler, Work
-from mlserver_llm.engine.sequence import Inquiry, Sequence
+from mlserver_llm.engine.sequence import Sequence
 from mlserver_llm.engine.store import KVStore, Traits
 from mlserver_llm.kernels.batch import Chunk
 from mlserver_llm.models.base import PagedModel
@@ -59,6 +60,7 @@ class SteppingEngine:
         )
         self._sequences: dict[int, Sequence] = {}
         self._inquiry = Inquiry()
+        self._steps = 0
 
     def submit(self, job: Job, guide: Guide | None = None) -> None:
         self._sequences[job.id] = sequence = Sequence(job, guide)
@@ -69,6 +71,7 @@ class SteppingEngine:
             self._scheduler.remove(sequence)
 
     def step(self) -> list[Event]:
+        self._steps += 1
         plan = self._scheduler.schedule()
         sampled = [work.sequence for work in plan if work.samples]
         events: list[Event] = []
@@ -88,6 +91,10 @@ class SteppingEngine:
             if event.is_last:
                 self.cancel(event.job)
         return events
+
+    def report(self) -> Report:
+        waiting, preemptions = len(self._scheduler.waiting), self._scheduler.preemptions
+        return Report(self._steps, waiting, self.runner.store.usage, preemptions)
 
     def close(self) -> None:
         for job_id in list(self._sequences):

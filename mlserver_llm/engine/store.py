@@ -17,6 +17,10 @@ class Traits:
 class KVStore(Protocol):
     """Any one sequence must fit in an empty store."""
 
+    @property
+    def usage(self) -> float:
+        """The share of it that sequences hold."""
+
     def admit(self, sequence: Sequence) -> int | None:
         """Takes room for all its tokens, or returns `None` and takes nothing.
 

@@ -8,6 +8,7 @@ from pydantic import PlainValidator
 
 from mlserver_llm.contract import Constraint
 from mlserver_llm.errors import either
+from mlserver_llm.generation import grammar_lane
 from mlserver_llm.generation.grammar_trial import find_fault
 from mlserver_llm.generation.schema_limits import (
     LONGEST_REGEX,
@@ -88,4 +89,5 @@ def _checked(constraint: Constraint) -> Constraint:
 
 @functools.lru_cache(64)
 def _fault(constraint: Constraint) -> str:
+    grammar_lane.leave_fast_lane()
     return find_fault(to_grammar(constraint))

@@ -1,98 +1,144 @@
 """One loaded model, as the wire formats see it."""
 
 import asyncio
-import itertools
+import contextlib
 import time
-from contextlib import aclosing
+import uuid
+from collections import Counter
+from collections.abc import Callable
 
-from mlserver_llm.contract import Capabilities
 from mlserver_llm.errors import InvalidRequest, Overloaded
+from mlserver_llm.generation import grammar_lane
 from mlserver_llm.generation.defaults import Defaults, read_configured
 from mlserver_llm.generation.loading import Text, load_both_sides
 from mlserver_llm.generation.preparation import Prepared, Preparer
 from mlserver_llm.generation.request import Request
 from mlserver_llm.generation.running import Deltas, Runner
+from mlserver_llm.generation.visit import Visit
 from mlserver_llm.settings import Settings
-from mlserver_llm.worker.client import Worker
+from mlserver_llm.supervision.supervisor import Supervisor, Timeouts
+from mlserver_llm.supervision.tenants import Tenant
 
-# A prepared request that is never streamed, since its client left, keeps its place this long.
-_PROMISE_SECONDS = 2
+Reading = Callable[[], list[Request]]
+"""Makes a call's requests, which may take long. It is run in a thread, perhaps twice."""
 
 
 class Generator:
     def __init__(
-        self,
-        settings: Settings,
-        worker: Worker,
-        capabilities: Capabilities,
-        text: Text,
-        defaults: Defaults,
+        self, settings: Settings, engine: Supervisor, text: Text, defaults: Defaults
     ) -> None:
         self.chats = settings.chats
-        self.capabilities = capabilities
+        self.capabilities = engine.capabilities
         self.template_inputs = text.prompter.template_inputs
         self.loaded_at = int(time.time())
-        self._worker = worker
+        self._engine = engine
         self._max_queue = settings.values.max_queue
-        self._promised: set[tuple[int, int]] = set()
-        job_ids = itertools.count()
-        self._preparer = Preparer(text, defaults, capabilities, job_ids)
-        self._runner = Runner(worker, text.tokenizer, capabilities, job_ids)
+        self._visits: Counter[Visit] = Counter()  # with the places held for rows yet to begin
+        self._held = 0
+        self._all_gone = asyncio.Event()
+        self._preparer = Preparer(text, defaults, engine.capabilities)
+        self._runner = Runner(engine, text.tokenizer)
 
     @classmethod
-    async def load(cls, settings: Settings) -> "Generator":
-        configured = read_configured(settings.values.default_generate_kwargs)
-        worker = Worker(settings.engine, settings.values.request_timeout_s)
+    async def load(
+        cls, settings: Settings, name: str | None = None, version: str | None = None
+    ) -> "Generator":
+        values = settings.values
+        configured = read_configured(values.default_generate_kwargs)
+        timeouts = Timeouts(values.request_timeout_s, values.load_timeout_s)
+        tenant = Tenant(name or settings.engine.model, version)
+        engine = Supervisor(settings.engine, timeouts, tenant)
         try:
-            capabilities, text = await load_both_sides(worker, settings)
+            capabilities, text = await load_both_sides(engine, settings)
             eos = text.tokenizer.pretrained.eos_token_id
             defaults = Defaults(configured, text.checkpoint, eos, capabilities)
         except BaseException:
-            await worker.close()
+            await engine.close()
             raise
-        return cls(settings, worker, capabilities, text, defaults)
+        engine.serve(text.tokenizer.encode)
+        return cls(settings, engine, text, defaults)
 
     @property
     def healthy(self) -> bool:
-        return self._worker.healthy
+        return self._engine.healthy
 
-    async def prepare(self, requests: list[Request], streamed: bool = False) -> list[Prepared]:
+    async def prepare(
+        self, requests: list[Request] | Reading, streamed: bool = False, identity: str | None = None
+    ) -> list[Prepared]:
         """Takes all or none. Apart from `stream`, so that a refusal can choose its HTTP status."""
-        self._check_room(sum(request.options.n or 1 for request in requests))
-        rows: list[Prepared] = []
-        for request in requests:
-            rows += await asyncio.to_thread(self._preparer.prepare, request, streamed)
-        # Held for them, or a burst would pass this check together and be refused in mid-stream.
-        places = {place for row in rows for place in _places(row)}
-        self._check_room(len(places))
-        self._promised |= places
-        asyncio.get_running_loop().call_later(
-            _PROMISE_SECONDS, self._promised.difference_update, places
-        )
-        return rows
+        visit = Visit(self._engine.meter, identity or uuid.uuid4().hex, self._see_off)
+        self._visits[visit] = 0
 
-    def _check_room(self, jobs: int) -> None:
-        self._worker.check_running()
-        places = self.capabilities.max_num_seqs + self._max_queue
-        if jobs > places:
-            raise InvalidRequest(
-                f"`prompt`, `n` and `num_beams` come to {jobs} rows; send at most {places} at once."
-            )
-        if self._worker.open_jobs + len(self._promised) + jobs > places:
-            raise Overloaded(f"The queue is full (`max_queue` is {self._max_queue}); retry later.")
+        def work() -> list[Prepared]:
+            read = requests() if callable(requests) else requests
+            self._check_count(sum(request.options.n or 1 for request in read))
+            return [row for one in read for row in self._preparer.prepare(one, streamed, visit)]
+
+        try:
+            # Places are held at once, or a burst would be read and tokenised only to be refused.
+            self._hold(visit, 1)
+            rows = await grammar_lane.run(work)
+            self._hold(visit, sum(row.places for row in rows) - 1)
+        except BaseException as error:
+            visit.break_off(error)
+            raise
+        visit.expect(len(rows), sum(len(row.job.prompt) for row in rows if not row.choice))
+        return rows
 
     async def stream(self, prepared: Prepared) -> Deltas:
         """Closing it cancels the work."""
-        self._promised -= _places(prepared)
-        if prepared.places:
-            self._check_room(prepared.places)
-        async with aclosing(self._runner.run(prepared)) as deltas:
-            async for delta in deltas:
-                yield delta
+        visit = prepared.visit
+        visit.begin_row()
+        try:
+            if visit in self._visits:
+                self._hold(visit, -prepared.places)
+            else:
+                self._check_room(prepared.places)
+            async with contextlib.aclosing(self._runner.run(prepared)) as deltas:
+                async for delta in deltas:
+                    if delta.finish:
+                        visit.finish_row(delta.finish)
+                        break
+                    yield delta
+        except BaseException as error:
+            visit.break_off(error)
+            raise
+        yield delta
 
-    async def close(self) -> None:
-        await self._worker.close()
+    async def close(self, drain_s: float = 0) -> None:
+        """Gives the requests that have arrived that long to finish."""
+        self._all_gone.clear()
+        try:
+            if self._visits and drain_s:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    await asyncio.wait_for(self._all_gone.wait(), drain_s)
+        finally:
+            await self._engine.close()
 
+    def _hold(self, visit: Visit, places: int) -> None:
+        if places > 0:
+            self._check_count(self._visits[visit] + places)
+            self._check_room(places)
+        self._visits[visit] += places
+        self._held += places
 
-def _places(row: Prepared) -> set[tuple[int, int]]:
-    return {(row.job.id, place) for place in range(row.places)}
+    def _see_off(self, visit: Visit) -> None:
+        self._held -= self._visits.pop(visit)
+        if not self._visits:
+            self._all_gone.set()
+
+    @property
+    def _places(self) -> int:
+        return self.capabilities.max_num_seqs + self._max_queue
+
+    def _check_count(self, rows: int) -> None:
+        if rows > self._places:
+            raise InvalidRequest(
+                f"`prompt`, `n` and `num_beams` come to {rows} rows; send at most {self._places} "
+                "at once."
+            )
+
+    def _check_room(self, jobs: int) -> None:
+        self._engine.check_running()
+        if self._engine.open_jobs + self._held + jobs > self._places:
+            raise Overloaded(f"The queue is full (`max_queue` is {self._max_queue}); retry later.")

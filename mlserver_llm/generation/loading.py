@@ -13,7 +13,7 @@ from mlserver_llm.generation import llama2
 from mlserver_llm.generation.prompts import Prompter
 from mlserver_llm.generation.tokenizer import Tokenizer
 from mlserver_llm.settings import Settings
-from mlserver_llm.worker.client import Worker
+from mlserver_llm.supervision.supervisor import Supervisor
 
 logger = logging.getLogger("mlserver.llm")
 
@@ -25,9 +25,9 @@ class Text:
     prompter: Prompter
 
 
-async def load_both_sides(worker: Worker, settings: Settings) -> tuple[Capabilities, Text]:
+async def load_both_sides(supervisor: Supervisor, settings: Settings) -> tuple[Capabilities, Text]:
     timeout = settings.values.load_timeout_s
-    engine = asyncio.ensure_future(worker.start())
+    engine = asyncio.ensure_future(supervisor.load())
     text = asyncio.ensure_future(asyncio.to_thread(_load_text, settings))
     sides: list[asyncio.Future[Any]] = [engine, text]
     try:

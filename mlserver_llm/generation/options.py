@@ -95,6 +95,7 @@ class Options(BaseModel):
     parallel_tool_calls: bool | None = None
     separate_reasoning: bool | None = None
     reasoning_effort: Annotated[str, Field(pattern="^[a-z]{1,16}$")] | None = None
+    priority: Annotated[Whole, Field(ge=-(2**31), lt=2**31)] | None = None
 
 
 def parse_options(

@@ -1,6 +1,5 @@
 """Checks a request against its model, and makes a job for each of its choices."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from mlserver_llm.contract import Capabilities, Constraint, Job, Sampling
@@ -15,6 +14,7 @@ from mlserver_llm.generation.detokenizer import echo_pieces
 from mlserver_llm.generation.loading import Text
 from mlserver_llm.generation.options import Options
 from mlserver_llm.generation.request import Request
+from mlserver_llm.generation.visit import Visit
 
 _NOT_WITH_BEAMS: dict[str, tuple[object, ...]] = {
     "do_sample": (False,),
@@ -35,6 +35,7 @@ class Prepared:
     """One choice of a request that passed every check."""
 
     job: Job
+    visit: Visit
     stops: list[str]
     echo: list[str]
     """The text of each prompt token, if the reply begins with them."""
@@ -60,15 +61,12 @@ class Prepared:
 
 
 class Preparer:
-    def __init__(
-        self, text: Text, defaults: Defaults, capabilities: Capabilities, job_ids: Iterator[int]
-    ) -> None:
+    def __init__(self, text: Text, defaults: Defaults, capabilities: Capabilities) -> None:
         self._tokenizer, self._prompter = text.tokenizer, text.prompter
         self._defaults = defaults
         self._limits = capabilities
-        self._job_ids = job_ids
 
-    def prepare(self, request: Request, streamed: bool) -> list[Prepared]:
+    def prepare(self, request: Request, streamed: bool, visit: Visit) -> list[Prepared]:
         limits = self._limits
         options = self._defaults.apply(
             request.options, request.fallback_temperature, request.fallback_max_tokens
@@ -87,10 +85,17 @@ class Preparer:
             name = "ignore_eos" if sampling.ignore_eos else "min_tokens"
             raise InvalidRequest(f"`{name}` can't go with structured output, which ends by itself.")
 
-        job = Job(0, prompt, sampling, options.eos_token_id or (), constraint=constraint)
+        job = Job(
+            0,
+            prompt,
+            sampling,
+            options.eos_token_id or (),
+            constraint=constraint,
+            priority=options.priority or 0,
+        )
         typed = request.prompt if isinstance(request.prompt, str) else None
         echo = echo_pieces(self._tokenizer, prompt, typed) if request.echo else []
-        first = Prepared(job, options.stop or [], echo)
+        first = Prepared(job, visit, options.stop or [], echo)
         if not isinstance(request.prompt, str | tuple):
             first = self._with_readings(first, request, options, tools, bool(forced))
         first = replace(first, beams=self._beams(first.job, request.options, options, streamed))
@@ -100,7 +105,7 @@ class Preparer:
         sampling = first.job.sampling
         if choice and sampling.seed is not None:
             sampling = replace(sampling, seed=(sampling.seed + choice) % 2**64)
-        job = replace(first.job, id=next(self._job_ids), sampling=sampling)
+        job = replace(first.job, sampling=sampling)
         return replace(first, job=job, choice=choice)
 
     def _with_logprobs(self, sampling: Sampling, request: Request) -> Sampling:

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
@@ -11,12 +11,14 @@ import jinja2
 from mlserver_llm.errors import ContextExceeded, InvalidRequest, LoadError, shorten, summarise
 from mlserver_llm.generation.chat import formats, history
 from mlserver_llm.generation.chat.tools import Function, Tool
+from mlserver_llm.generation.limits import MOST_PROMPT_BYTES
 from mlserver_llm.generation.request import Message, Request
 from mlserver_llm.generation.tokenizer import Tokenizer
 from mlserver_llm.settings import Settings
 
 logger = logging.getLogger("mlserver.llm")
 
+_SHORT_TEXT, _CHARACTERS_PER_TOKEN, _NEAR_A_CUT = 1 << 16, 6, 256
 _PROBE = "probe_of_the_template"
 _GREETING = [{"role": "user", "content": "Hello"}]
 _CALL = {"id": "123456789", "function": {"name": "f", "arguments": f'{{"a": "{_PROBE}"}}'}}
@@ -91,11 +93,11 @@ class Prompter:
             raise InvalidRequest("The `prompt` is empty.")
 
         if isinstance(prompt, str) and is_raw:
-            ids = self._tokenizer.encode(prompt, add_special_tokens=True)
+            ids = self._tokenize(prompt, max_model_len, add_special_tokens=True)
         else:
             text = self._render_request(prompt, request, listed, reasoning_effort)
             # A checkpoint's template writes its own BOS; one from the settings may rely on ours.
-            ids = self._tokenizer.encode(text, add_special_tokens=self._template is not None)
+            ids = self._tokenize(text, max_model_len, add_special_tokens=self._template is not None)
         if not ids:
             raise InvalidRequest("The `prompt` or `content` has no tokens.")
         return ids
@@ -107,14 +109,34 @@ class Prompter:
                 f"There are {len(request.prompt)} messages, more than the model's context of "
                 f"{max_model_len} tokens holds; send fewer."
             )
-        characters = _characters(
-            [request.prompt, request.variables, request.options.chat_template_kwargs, tools]
-        )
-        if characters > max_model_len * self._tokenizer.longest_token:
+        texts = [
+            *_texts(
+                [request.prompt, request.variables, request.options.chat_template_kwargs, tools]
+            )
+        ]
+        if (characters := sum(map(len, texts))) > max_model_len * self._tokenizer.longest_token:
             raise ContextExceeded(
                 f"The prompt has {characters} characters, far more than the model's context of "
                 f"{max_model_len} tokens holds; shorten it."
             )
+        if (size := sum(len(text.encode(errors="replace")) for text in texts)) > MOST_PROMPT_BYTES:
+            raise ContextExceeded(
+                f"The prompt has {size} bytes, and the limit is {MOST_PROMPT_BYTES >> 20} MiB; "
+                "shorten it."
+            )
+
+    def _tokenize(self, text: str, max_model_len: int, add_special_tokens: bool) -> list[int]:
+        """Tries a long text's head first, so that the cost follows the context and not the text."""
+        head = max(_SHORT_TEXT, _CHARACTERS_PER_TOKEN * max_model_len)
+        while 2 * head <= len(text):
+            # A cut changes only the tokens near it.
+            if (count := len(self._tokenizer.encode(text[:head]))) > max_model_len + _NEAR_A_CUT:
+                raise ContextExceeded(
+                    f"The prompt has {count} tokens in the first {head} of its {len(text)} "
+                    f"characters, more than the model's context of {max_model_len}; shorten it."
+                )
+            head *= 2
+        return self._tokenizer.encode(text, add_special_tokens)
 
     def _render_request(
         self, prompt: str | list[Message], request: Request, tools: list[Any], effort: str | None
@@ -208,9 +230,9 @@ def _in_parts(messages: list[Message]) -> list[Message]:
     return [one | {"content": [{"type": "text", "text": one["content"]}]} for one in messages]
 
 
-def _characters(value: Any) -> int:
-    if isinstance(value, dict):
-        return sum(map(_characters, value.values()))
-    if isinstance(value, list):
-        return sum(map(_characters, value))
-    return len(value) if isinstance(value, str) else 0
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

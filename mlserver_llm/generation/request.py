@@ -101,3 +101,8 @@ def join(deltas: Sequence[Delta]) -> Delta:
         "".join(delta.reasoning for delta in deltas),
         [replace(own[0], arguments="".join(c.arguments for c in own)) for own in parts.values()],
     )
+
+
+def overall_reason(finishes: Sequence[Finish]) -> Reason:
+    """For a request with several rows."""
+    return min((finish.reason for finish in finishes), key=["length", "tool_calls", "stop"].index)

@@ -1,11 +1,11 @@
-"""Gets a prepared choice's reply from the worker, as one job or as several."""
+"""Gets a prepared choice's reply from the engine, as one job or as several."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from mlserver_llm.contract import Capabilities, Event, Job, Logprob
+from mlserver_llm.contract import Event, Job, Logprob
 from mlserver_llm.generation.chat.formats import write_reasoning
 from mlserver_llm.generation.chat.reader import Reader, Reading
 from mlserver_llm.generation.detokenizer import Detokenizer
@@ -14,27 +14,21 @@ from mlserver_llm.generation.reply import Reply
 from mlserver_llm.generation.request import Delta, Finish
 from mlserver_llm.generation.tokenizer import Tokenizer
 from mlserver_llm.generation.transcript import Transcript
-from mlserver_llm.worker.client import Worker
+from mlserver_llm.generation.visit import Visit
+from mlserver_llm.supervision.supervisor import Supervisor
 
 Deltas = AsyncGenerator[Delta, None]
 
 
 class Runner:
-    def __init__(
-        self,
-        worker: Worker,
-        tokenizer: Tokenizer,
-        capabilities: Capabilities,
-        job_ids: Iterator[int],
-    ) -> None:
-        self._worker = worker
+    def __init__(self, engine: Supervisor, tokenizer: Tokenizer) -> None:
+        self._engine = engine
         self._tokenizer = tokenizer
-        self._limits = capabilities
-        self._job_ids = job_ids
+        self._limits = engine.capabilities
 
     def run(self, prepared: Prepared) -> Deltas:
         """Closing it cancels the work."""
-        deadline = self._worker.deadline()
+        deadline = self._engine.deadline()
         if prepared.opening:
             return self._in_two_parts(prepared, prepared.opening, deadline)
         return self._at_once(prepared, deadline)
@@ -46,10 +40,10 @@ class Runner:
         if job.sampling.max_tokens == 0 and not job.sampling.prompt_logprobs:
             delta = reply.extend([Event(job.id, finish_reason="length")])  # only an echo
         elif prepared.beams:
-            ask = partial(self._next_logprobs, deadline=deadline)
+            ask = partial(self._next_logprobs, deadline=deadline, visit=prepared.visit)
             delta = reply.extend([await prepared.beams.result(prepared.choice, ask)])
         else:
-            async with aclosing(self._worker.run(job, deadline)) as progress:
+            async with aclosing(self._engine.run(job, deadline, prepared.visit)) as progress:
                 async for events in progress:
                     delta = reply.extend(events)
                     if delta.finish:
@@ -64,7 +58,7 @@ class Runner:
 
     async def _in_two_parts(self, prepared: Prepared, opening: Reading, deadline: float) -> Deltas:
         """Lets the model reason or call freely, and constrains it from where its answer begins."""
-        job = replace(prepared.job, id=next(self._job_ids), constraint=None)
+        job = replace(prepared.job, constraint=None)
         free = replace(prepared, job=job, stops=[], reading=opening)
         reasoning, called, held = "", False, Delta("")
         async with aclosing(self._at_once(free, deadline)) as deltas:
@@ -101,9 +95,8 @@ class Runner:
         job = replace(job, prompt=prompt, sampling=replace(job.sampling, max_tokens=left))
         return replace(prepared, job=job) if left > 0 else None
 
-    async def _next_logprobs(self, job: Job, deadline: float) -> tuple[Logprob, int]:
-        job = replace(job, id=next(self._job_ids))
-        async with aclosing(self._worker.run(job, deadline)) as progress:
+    async def _next_logprobs(self, job: Job, deadline: float, visit: Visit) -> tuple[Logprob, int]:
+        async with aclosing(self._engine.run(job, deadline, visit)) as progress:
             events = [event async for some in progress for event in some]
         [entry] = [entry for event in events for entry in event.logprobs]
         return entry, max(event.cached_tokens for event in events)

@@ -5,10 +5,12 @@ from abc import abstractmethod
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import to_json
+from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
@@ -17,7 +19,8 @@ from mlserver_llm.generation.generator import Generator
 from mlserver_llm.generation.options import ALIASES, Options, parse_options
 from mlserver_llm.generation.preparation import Prepared
 from mlserver_llm.generation.request import Delta, Request
-from mlserver_llm.protocols import registry
+from mlserver_llm.protocols import keys, registry
+from mlserver_llm.protocols.body import read_body
 from mlserver_llm.protocols.failures import Failure, explain
 from mlserver_llm.protocols.rows import Rounds, collect_rows, stream_rows
 from mlserver_llm.validation import describe
@@ -26,6 +29,7 @@ Json = dict[str, Any]
 Chunks = AsyncGenerator[Json, None]
 
 _CLIENT_LEFT = 499
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ class Call(BaseModel):
     @property
     def streamed(self) -> bool:
         return bool(self.stream)
+
+    @property
+    def identity(self) -> str | None:
+        """The id that its client knows it by, if the format has one."""
+        return None
 
     @abstractmethod
     def requests(self, generator: Generator) -> list[Request]:
@@ -95,18 +104,20 @@ def options_for_one_reply(given: Json, aliases: Mapping[str, str] = ALIASES) -> 
 
 async def answer(http: HttpRequest, shape: type[Call], **from_url: Any) -> Response:
     """`from_url` has the fields that the URL decides, in place of the body."""
-
-    def read(body: bytes) -> tuple[Call, str, Generator, list[Request]]:
-        call = read_call(shape, body).model_copy(update=from_url)
-        name, generator = registry.find(call.model)
-        return call, name, generator, call.requests(generator)
-
     try:
-        call, name, generator, requests = await asyncio.to_thread(read, await http.body())
-        rows = await generator.prepare(requests, call.streamed)
+        keys.check(http.headers)
+        call = await asyncio.to_thread(read_call, shape, await read_body(http))
+        call = call.model_copy(update=from_url)
+        # Nothing is awaited between these two, so a model that is being replaced waits for it.
+        name, generator = registry.find(call.model)
+        rows = await generator.prepare(
+            partial(call.requests, generator), call.streamed, call.identity
+        )
         if call.streamed:
             return _stream(call, name, generator, rows)
         replies = await _collect_unless_left(generator, rows, http)
+    except ClientDisconnect:
+        replies = None
     except Exception as error:
         return refuse(shape, error)
     if replies is None:
@@ -118,8 +129,7 @@ async def answer(http: HttpRequest, shape: type[Call], **from_url: Any) -> Respo
 
 
 def respond(body: Any, status: int = 200) -> Response:
-    headers = {"Retry-After": "1"} if status == 429 else None
-    return Response(to_json(body), status, headers, "application/json")
+    return Response(to_json(body), status, _HEADERS.get(status), "application/json")
 
 
 def refuse(shape: type[Call], error: Exception) -> Response:

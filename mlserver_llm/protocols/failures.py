@@ -9,6 +9,7 @@ from mlserver_llm.errors import (
     Overloaded,
     RequestError,
     TimedOut,
+    Unauthorized,
     UnknownModel,
 )
 
@@ -17,6 +18,7 @@ logger = logging.getLogger("mlserver.llm")
 _KINDS: dict[type[RequestError], tuple[int, str | None]] = {
     ContextExceeded: (400, "context_length_exceeded"),
     InvalidRequest: (400, None),
+    Unauthorized: (401, "invalid_api_key"),
     UnknownModel: (404, "model_not_found"),
     # Not 504: Seldon Core 2 would run the request again, five times.
     TimedOut: (408, None),

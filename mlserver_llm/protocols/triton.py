@@ -60,6 +60,10 @@ class TritonCall(Call):
     text_input: Annotated[list[str], PlainValidator(texts)]
     parameters: Json | None = None
 
+    @property
+    def identity(self) -> str | None:
+        return self.id
+
     def requests(self, generator: Generator) -> list[Request]:
         return read_requests(self.text_input, (self.model_extra or {}) | (self.parameters or {}))
 

@@ -1,8 +1,8 @@
 """The messages between server and worker: one JSON array to a line, `[kind, body]`.
 
-To the worker: `load` once, then `submit` and `cancel`.
-From it: `ready` once, then `events` for each step, and `trouble` when that changes. At any time,
-`log`, and `failed`, which is its last.
+To the worker: `load`, a `grant` for its claim, then `submit`, `cancel` and `threads`.
+From it: a `claim` unless it needs no device, `ready`, then `step` with events and a report, and
+`trouble` when that changes. At any time, `log`, and `failed`, which is its last.
 """
 
 import json

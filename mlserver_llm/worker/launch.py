@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import select
 import signal
 import socket
 import subprocess
@@ -19,9 +18,15 @@ Started = tuple["subprocess.Popen[bytes]", socket.socket]
 
 # multiprocessing's tracker outlives SIGTERM, to free the shared memory that the others leave.
 _TIDYING_SECONDS = 2
-_END_OWN_GROUP = f"""
+_ORPHAN_GRACE_SECONDS = 3
+_GUARD = f"""
 import os, signal, time
+worker = os.getppid()
+os.read(0, 1)
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
+deadline = time.monotonic() + {_ORPHAN_GRACE_SECONDS}
+while os.getppid() == worker and time.monotonic() < deadline:
+    time.sleep(0.05)
 os.killpg(0, signal.SIGTERM)
 time.sleep({_TIDYING_SECONDS})
 os.killpg(0, signal.SIGKILL)
@@ -49,18 +54,25 @@ def start_rank(config: EngineConfig) -> Started:
     return _start(sys.executable, config.model)
 
 
+def secure_worker() -> None:
+    """Sees to it that this process neither outlives the server nor takes the server with it."""
+    if os.getpgrp() == os.getpid():
+        # A process of its own ends the group, since this one may be hung or stopped by then.
+        subprocess.Popen([sys.executable, "-I", "-S", "-c", _GUARD])
+    # When memory runs out, the kernel should take an engine, which comes back.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
 def end_worker() -> NoReturn:
     """Skips the interpreter's clean-up, which would only walk memory that is about to go."""
     try:
-        server_has_gone = select.select([0], [], [], 0.1)[0]
-        if server_has_gone and os.getpgrp() == os.getpid():
-            subprocess.Popen([sys.executable, "-I", "-S", "-c", _END_OWN_GROUP])
         sys.stdout.flush()
     finally:
         os._exit(0)
 
 
-def reap(worker: "subprocess.Popen[bytes]", grace: float) -> None:
+def reap(worker: "subprocess.Popen[bytes]", grace: float) -> int:
     """Also after a worker that has gone, since its ranks and its engine's processes may not."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         worker.wait(grace)
@@ -72,9 +84,9 @@ def reap(worker: "subprocess.Popen[bytes]", grace: float) -> None:
             worker.poll()
             os.killpg(worker.pid, 0)
         os.killpg(worker.pid, signal.SIGKILL)
-    worker.wait()
     if worker.stdin:
         worker.stdin.close()
+    return worker.wait()
 
 
 def _start(python: str, model: str, **options: Any) -> Started:

@@ -6,39 +6,27 @@ import gc
 import logging
 import os
 import socket
-import threading
-import time
+from functools import partial
 
 from mlserver_llm.backends import build_engine, catalog
-from mlserver_llm.contract import Engine, Ranks, StreamingEngine
+from mlserver_llm.backends.common import tenancy
+from mlserver_llm.contract import Claim, Engine, Grant, Ranks, StreamingEngine
 from mlserver_llm.engine.constraining import with_constraints
 from mlserver_llm.errors import LoadError, summarise
-from mlserver_llm.worker import channel, launch, ranks, streams
+from mlserver_llm.worker import channel, launch, logs, ranks, streams
 
 logger = logging.getLogger(__name__)
 
-_ORPHAN_GRACE_SECONDS = 3
-
-
-class _LogForwarder(logging.Handler):
-    """Sends this package's log to the server's, which knows the format and the model's name."""
-
-    def __init__(self, server: channel.Link) -> None:
-        super().__init__()
-        self._server = server
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._server.send("log", [record.levelno, self.format(record)])
-
 
 def main(channel_fd: int) -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     os.set_inheritable(channel_fd, False)
+    launch.secure_worker()
     server = channel.Link(socket.socket(fileno=channel_fd))
     package_logger = logging.getLogger("mlserver_llm")
-    package_logger.addHandler(_LogForwarder(server))
+    package_logger.addHandler(logs.Forwarder(server))
     package_logger.setLevel(logging.DEBUG)
     package_logger.propagate = False
+    tenancy.current = tenancy.Tenancy(partial(_claim, server))
 
     with contextlib.suppress(ConnectionError):
         try:
@@ -61,13 +49,14 @@ def _serve(engine: Engine, server: channel.Link) -> None:
                 if kind == "submit":
                     open_jobs.add(body["id"])
                     engine.submit(channel.to_job(body))
+                elif kind == "threads":
+                    tenancy.current.use_threads(body)
                 elif body in open_jobs:
                     open_jobs.remove(body)
                     engine.cancel(body)
             events = engine.step() if open_jobs else []
             open_jobs.difference_update(event.job for event in events if event.is_last)
-            # Sent even when empty: it shows that the engine is still turning.
-            server.send("events", events)
+            server.send("step", [events, engine.report()])
 
 
 def _load(server: channel.Link) -> Engine | StreamingEngine | None:
@@ -97,12 +86,13 @@ def _load(server: channel.Link) -> Engine | StreamingEngine | None:
     gc.collect()
     gc.freeze()
     gc.enable()
-    server.send("ready", engine.capabilities)
+    server.send(
+        "ready", {"capabilities": engine.capabilities, "cache_bytes": tenancy.current.cache_bytes}
+    )
     return engine
 
 
-def _exit_with_parent() -> None:
-    os.read(0, 1)
-    # The channel has closed too, so the engine may be shutting down in good order.
-    time.sleep(_ORPHAN_GRACE_SECONDS)
-    launch.end_worker()
+def _claim(server: channel.Link, claim: Claim) -> Grant:
+    server.send("claim", claim)
+    [(_, grant)] = server.receive(wait=True)
+    return Grant(**grant)

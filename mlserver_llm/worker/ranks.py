@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from typing import Any, NoReturn
 
+from mlserver_llm.backends.common import tenancy
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
 from mlserver_llm.worker import channel, launch
@@ -56,13 +57,12 @@ class Leader(Rank):
                 for kind, body in follower.receive(wait=True):
                     if kind == "failed":
                         self.fail(body)
+                    elif kind == "claim":
+                        follower.send("grant", tenancy.current.granted.result())
                     # Below an error, it would only repeat what this rank logs.
                     elif kind == "log" and body[0] >= logging.ERROR:
                         self._server.send("log", [body[0], f"On rank {rank}: {body[1]}"])
-        self.fail(
-            f"The process of rank {rank} died, perhaps killed for lack of memory; check the "
-            "server's log and memory limit, then load the model again."
-        )
+        self.fail(f"The process of rank {rank} died.")
 
 
 def _meeting_file() -> str:

@@ -2,23 +2,21 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 
-from mlserver_llm.contract import Event, Job, Sampling, StreamingEngine
+from mlserver_llm.contract import Event, Job, StreamingEngine
 from mlserver_llm.errors import EngineError, RequestError
 from mlserver_llm.worker import channel
 
 logger = logging.getLogger(__name__)
 
 _WATCH_SECONDS = 1
-_PROBE_SECONDS = 30
 
 
 async def serve(engine: StreamingEngine, server: channel.Link) -> None:
     """Returns when the server leaves, or the engine has died."""
     jobs = _Jobs(engine, server)
-    duties = [asyncio.create_task(duty) for duty in (jobs.take(), _watch(engine, server))]
+    duties = [asyncio.create_task(duty) for duty in (jobs.take(), jobs.watch())]
     try:
         done, _ = await asyncio.wait(duties, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
@@ -37,9 +35,6 @@ class _Jobs:
         self._engine, self._server = engine, server
         self._loop = asyncio.get_running_loop()
         self._unsent: list[Event] = []
-        self._last_event = 0.0
-        self._probing: asyncio.Task[None] | None = None
-        self._probe_ids = itertools.count(-1, -1)
         self.running: dict[int, asyncio.Task[None]] = {}
 
     async def take(self) -> None:
@@ -52,25 +47,23 @@ class _Jobs:
                     if kind == "submit":
                         job = channel.to_job(body)
                         self.running[job.id] = asyncio.create_task(self._run(job))
-                    elif task := self.running.pop(body, None):
+                    elif kind == "cancel" and (task := self.running.pop(body, None)):
                         task.cancel()
-                if not self.running and not self._probing:
-                    self._probing = asyncio.create_task(self._show_life())
         finally:
             self._loop.remove_reader(self._server.connection)
-            if self._probing:
-                self._probing.cancel()
 
-    async def _show_life(self) -> None:
-        """The server waits for a word after a cancel. A hung engine must not seem to give one."""
-        asked = self._loop.time()
-        # An unready model gets no requests, so nothing else would show that it has recovered.
-        while self._last_event < asked - _WATCH_SECONDS:
-            probe = Job(next(self._probe_ids), [0], Sampling(max_tokens=1))
-            with contextlib.suppress(asyncio.TimeoutError):
-                await asyncio.wait_for(self._run(probe), _PROBE_SECONDS)
-        self._probing = None
-        self._flush()
+    async def watch(self) -> None:
+        reported = None
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            self._flush()  # for its report
+            trouble = await self._engine.trouble()
+            if trouble and not reported:
+                logger.error("The model is unready: %s", trouble)
+            elif reported and not trouble:
+                logger.info("The model is ready again.")
+            if trouble != reported:
+                self._server.send("trouble", reported := trouble)
 
     async def _run(self, job: Job) -> None:
         try:
@@ -84,33 +77,28 @@ class _Jobs:
         except RequestError as error:
             event = Event(job.id, error=str(error), error_kind=type(error).__name__)
         except Exception as error:
-            # The message stays in the log: it could describe another client's request.
             logger.exception("A request failed in the engine.")
+            # Without its message, which could describe another client's request.
             event = Event(job.id, error=f"The engine failed with {type(error).__name__}.")
-        self.running.pop(job.id, None)
-        self._publish(event)
+        if not (event.error and event.error_kind == "EngineError" and await self._has_died()):
+            self.running.pop(job.id, None)
+            self._publish(event)
+
+    async def _has_died(self) -> bool:
+        """If so, `watch` ends this worker, and its jobs go on in the next."""
+        try:
+            await self._engine.trouble()
+        except EngineError:
+            return True
+        return False
 
     def _publish(self, event: Event) -> None:
         # An engine's step wakes all its jobs in one turn of the loop, so they share a message.
         if not self._unsent:
             self._loop.call_soon(self._flush)
         self._unsent.append(event)
-        self._last_event = self._loop.time()
 
     def _flush(self) -> None:
         events, self._unsent = self._unsent, []
         with contextlib.suppress(ConnectionError):  # `take` finds that out too
-            self._server.send("events", events)
-
-
-async def _watch(engine: StreamingEngine, server: channel.Link) -> None:
-    reported = None
-    while True:
-        await asyncio.sleep(_WATCH_SECONDS)
-        trouble = await engine.trouble()
-        if trouble and not reported:
-            logger.error("The model is unready: %s", trouble)
-        elif reported and not trouble:
-            logger.info("The model is ready again.")
-        if trouble != reported:
-            server.send("trouble", reported := trouble)
+            self._server.send("step", [events, self._engine.report()])

@@ -70,7 +70,7 @@ def vendor(wired, tmp_path, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "assets")
     # Stand-ins replace these, and adapters set variables for their engines.
-    for name in ("get_device_capability", "get_device_name"):
+    for name in ("get_device_capability", "get_device_name", "mem_get_info"):
         monkeypatch.setattr(torch.cuda, name, getattr(torch.cuda, name))
     environment, threads = dict(os.environ), torch.get_num_threads()
     yield use

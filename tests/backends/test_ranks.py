@@ -10,36 +10,38 @@ from tests.support.models import tiny_config
 from tests.support.server import (
     completion,
     has_ended,
+    output,
     read_events,
     serving,
     wait_until,
+    workers_under,
     write_settings,
 )
 
 
-def test_ranks_listen_on_loopback_and_one_that_dies_ends_them_all(server, root, wired):
+def test_ranks_listen_on_loopback_and_one_that_dies_restarts_them_all(server, root, wired):
     write_settings(root / "split", {"model": str(wired), "tensor_parallel_size": 2})
     server.load("split").raise_for_status()
     [worker] = server.workers()
-    [rank] = worker.children()
+    [rank] = workers_under(worker)
     bound = {c.laddr.ip for one in (worker, rank) for c in one.net_connections()}
     assert bound
     assert bound <= {"127.0.0.1", "::1"}
-    with server.open_stream("split", completion("a")) as response:
-        next(chunks := read_events(response))
+    with server.open_stream("split", completion("a", max_tokens=200)) as response:
+        first = next(chunks := read_events(response))
         rank.kill()
-        assert "ank" in list(chunks)[-1]["parameters"]["error"]
-    assert not server.is_ready("split")
-    wait_until(lambda: has_ended(worker), 20)
+        assert len("".join(output(chunk, "text")[0] for chunk in (first, *chunks))) == 200
+    assert has_ended(worker)
+    assert server.metrics("split")["engine_restarts_total"] == 1
     server.unload("split")
 
 
 def test_no_rank_outlives_a_killed_server(wired, tmp_path):
     write_settings(tmp_path / "m", {"model": str(wired), "tensor_parallel_size": 2})
     with serving(tmp_path / "m", tmp_path, MLSERVER_PARALLEL_WORKERS="0", wait_for=None) as server:
-        wait_until(lambda: any(worker.children() for worker in server.workers()))
+        wait_until(lambda: any(workers_under(worker) for worker in server.workers()))
         [worker] = server.workers()
-        [rank] = worker.children()
+        [rank] = workers_under(worker)
         rank.suspend()  # so that it can't go by itself
         server.process.kill()
         wait_until(lambda: has_ended(worker) and has_ended(rank), 30)

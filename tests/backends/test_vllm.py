@@ -8,7 +8,7 @@ import pytest
 from mlserver_llm.errors import LoadError
 from tests.support import stand_ins
 from tests.support.models import change_config
-from tests.support.server import wait_until, write_settings
+from tests.support.server import completion, write_settings
 
 
 @pytest.fixture
@@ -93,11 +93,12 @@ def test_refusals(vllm, settings, message):
         vllm.build(**settings)
 
 
-def test_a_dead_engine_makes_the_model_unready(server, root, wired, tmp_path):
+def test_an_engine_that_dies_behind_its_worker_is_restarted(server, root, wired, tmp_path):
     settings = {"model": str(wired), "python": stand_ins.interpreter("vllm", tmp_path)}
     write_settings(root / "dying", settings, backend="vllm")
     server.load("dying").raise_for_status()
     failure = server.http.post("/v1/completions", json={"model": "dying", "prompt": [257]})
     assert (failure.status_code, "engine has died" in failure.text) == (500, True)
-    wait_until(lambda: not server.is_ready("dying") and not server.workers(), 20)
+    assert "ran alone" in failure.text
+    assert server.post("dying", completion("a", max_tokens=2)).status_code == 200
     server.unload("dying")

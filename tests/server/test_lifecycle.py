@@ -132,36 +132,6 @@ def test_a_client_that_stops_reading_loses_nothing_and_holds_nobody_up(server, l
         assert "".join(output(chunk)[0] for chunk in (first, *chunks)) == "d" * 10_000
 
 
-def test_a_dead_engine_ends_its_requests_and_readiness_until_it_is_loaded_again(server, load):
-    load().raise_for_status()
-    with server.open_stream("m", ENDLESS) as response:
-        next(chunks := read_events(response))
-        server.workers()[0].kill()
-        assert "process died" in last_error(chunks)
-    assert not server.is_ready("m")
-    assert server.http.post("/v1/chat/completions", json=OPENAI_ENDLESS).status_code == 500
-    load().raise_for_status()
-    assert output(server.infer("m", SHORT)) == ["ddd"]
-
-
-def test_a_hung_engine_times_requests_out_and_is_unready_until_it_moves(server, load):
-    load(request_timeout_s=2).raise_for_status()
-    [worker] = server.workers()
-    worker.suspend()
-    with ThreadPoolExecutor() as pool:
-        pending = pool.submit(server.post, "m", SHORT)
-        assert server.http.get("/v2/health/live").status_code == 200
-        assert (pending.result().status_code, "`request_timeout_s`" in pending.result().text) == (
-            408,
-            True,
-        )
-    wait_until(lambda: not server.is_ready("m"), 10)
-    worker.resume()
-    wait_until(lambda: server.is_ready("m"), 10)
-    assert output(server.infer("m", SHORT)) == ["ddd"]
-    worker.suspend()  # and it must still unload
-
-
 def test_ten_loads_and_unloads_level_off_and_one_ends_a_stream_with_a_reason(server, load):
     process, usage = psutil.Process(server.process.pid), []
     for turn in range(10):
@@ -234,11 +204,6 @@ def test_routes_follow_loads_and_unloads(server, root, load, endless_model):
     server.unload("first").raise_for_status()
     assert names() == ["m"]
     assert (generate().json(), generate(model="first").status_code) == ({"text": "dd"}, 404)
-
-    [worker] = server.workers()
-    worker.kill()
-    for path in ("/ping", "/health", "/triton/v2/health/ready"):
-        wait_until(lambda path=path: server.http.get(path).status_code == 503, 20)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from mlserver_llm.worker.client import Worker
 
 def test_a_start_that_is_cancelled_closes_nobody_elses_file():
     async def cancel_a_start():
-        worker = Worker(EngineConfig("absent"), 10)
-        start = asyncio.ensure_future(worker.start())
+        worker = Worker(EngineConfig("absent"))
+        start = asyncio.ensure_future(worker.start(None))
         await asyncio.sleep(0)
         start.cancel()
         await asyncio.wait([start])

@@ -6,11 +6,12 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 
 def wait_until(condition, seconds=120):
@@ -25,6 +26,15 @@ def has_ended(process):
         return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def workers_under(process):
+    """A server's workers, or a worker's ranks."""
+    found = []
+    for child in process.children():
+        with suppress(psutil.Error):
+            found += [child] * ("mlserver_llm/worker" in " ".join(child.cmdline()))
+    return found
 
 
 def write_settings(
@@ -65,11 +75,12 @@ def read_events(response):
 
 
 class Server:
-    def __init__(self, process, log, http_port, grpc_port):
+    def __init__(self, process, log, http_port, grpc_port, metrics_port):
         self.process = process
         self.url = f"http://127.0.0.1:{http_port}"
         self.grpc_address = f"127.0.0.1:{grpc_port}"
         self.http = httpx.Client(base_url=self.url, timeout=180, trust_env=False)
+        self.metrics_url = f"http://127.0.0.1:{metrics_port}/metrics"
         self._log = log
 
     @property
@@ -106,9 +117,19 @@ class Server:
         return self.http.post(f"/v2/repository/models/{model}/unload")
 
     def workers(self):
-        children = psutil.Process(self.process.pid).children()
-        alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-        return [child for child in alive if "mlserver_llm/worker" in " ".join(child.cmdline())]
+        return workers_under(psutil.Process(self.process.pid))
+
+    def metrics(self, model):
+        """Ours, without their prefix. A finish reason follows the name, after a colon."""
+        text = self.http.get(self.metrics_url).text
+        return {
+            ":".join(filter(None, [name, labels.get("finish_reason")])).removeprefix(
+                "mlserver_llm_"
+            ): value
+            for family in text_string_to_metric_families(text)
+            for name, labels, value, *_ in family.samples
+            if name.startswith("mlserver_llm_") and labels["model_name"] == model
+        }
 
 
 @contextmanager
@@ -117,6 +138,7 @@ def serving(models_folder, work_folder, wait_for=(), bin_folder=None, **env):
         bound = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(3)]
         http, grpc, metrics = (one.getsockname()[1] for one in bound)
     ports = {"HTTP_PORT": http, "GRPC_PORT": grpc, "METRICS_PORT": metrics, "HOST": "127.0.0.1"}
+    env = {"MLSERVER_LLM_DRAIN_S": "0"} | env  # tests unload in the midst of endless streams
     env = os.environ | {f"MLSERVER_{name}": str(value) for name, value in ports.items()} | env
     program = (bin_folder or Path(sys.executable).parent) / "mlserver"
     log = work_folder / "server.log"
@@ -124,7 +146,7 @@ def serving(models_folder, work_folder, wait_for=(), bin_folder=None, **env):
         process = subprocess.Popen(
             [program, "start", models_folder], cwd=work_folder, env=env, stdout=out, stderr=out
         )
-    server = Server(process, log, http, grpc)
+    server = Server(process, log, http, grpc, metrics)
     helpers = []
     try:
         if wait_for is not None:

@@ -11,8 +11,9 @@ GPU_SHARE = 0.9
 _UNSTATED_CONTEXT = 2048
 
 
-def default_cpu_cache(free_bytes: int) -> int:
-    return min(4 << 30, free_bytes // 2)
+def default_cpu_cache(free_bytes: int, loads: int = 1) -> int:
+    """Half of what is free, or less if more models are being loaded."""
+    return min(4 << 30, free_bytes // (1 + loads))
 
 
 def context_limit(config: EngineConfig, model_context: int | None) -> int:

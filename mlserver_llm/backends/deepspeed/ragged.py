@@ -9,7 +9,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from torch import Tensor
 
-from mlserver_llm.backends.common import limits, process_group
+from mlserver_llm.backends.common import limits, process_group, tenancy
 from mlserver_llm.backends.common.vendor import announce, keywords
 from mlserver_llm.backends.transformers import placement
 from mlserver_llm.checkpoint import Checkpoint
@@ -49,6 +49,7 @@ def build(config: EngineConfig, ranks: Ranks) -> Engine:
 
     state = _state_manager(config, context, model_config)
     get_accelerator().set_device(ranks.rank)
+    tenancy.current.move_onto_gpus(config, free_bytes=lambda: torch.cuda.mem_get_info()[0])
     process_group.join(ranks, get_accelerator().communication_backend_name())
     engine = build_hf_engine(
         str(checkpoint.folder),

@@ -142,7 +142,10 @@ def _failure(status: int | None, body: bytes, key: str) -> RequestError:
         return InvalidRequest(f"The remote server refused the request: {message}")
     if status in (429, 503):
         return Overloaded("The remote server is busy; retry later.")
-    logger.warning("The remote server failed a request, with status %s: %s", status, message)
     if status in (401, 403):
+        logger.warning("The remote server refused the key, with status %s: %s", status, message)
         return EngineError("The remote server refused this model's API key.")
+    # As an exception, whose text is logged only on demand: it may quote the prompt.
+    detail = EngineError(message)
+    logger.warning("The remote server failed a request, with status %s.", status, exc_info=detail)
     return EngineError("The remote server failed; see the log.")

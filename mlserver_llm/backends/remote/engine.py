@@ -14,7 +14,7 @@ from mlserver_llm.backends.remote.connection import NETWORK_ERRORS, Connection, 
 from mlserver_llm.backends.remote.dialects import DIALECTS
 from mlserver_llm.backends.remote.discovery import discover
 from mlserver_llm.checkpoint import CONTEXT_KEYS
-from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Logprob
+from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Logprob, Report
 from mlserver_llm.engine.relay import Relay, to_logprob
 from mlserver_llm.errors import EngineError, LoadError, summarise
 
@@ -73,6 +73,9 @@ class RemoteEngine:
                 for event in reader.read(chunk):
                     yield event
         yield reader.finish()
+
+    def report(self) -> Report:
+        return Report()
 
     async def trouble(self) -> str | None:
         # A server under load may be slow to say that it is healthy, though its streams show it.

@@ -8,13 +8,13 @@ from tensorrt_llm.llmapi import GuidedDecodingParams, SamplingParams
 
 from mlserver_llm.backends.common.vendor import announce
 from mlserver_llm.backends.tensorrt_llm.loading import Loaded
-from mlserver_llm.contract import CONSTRAINT_KINDS, Capabilities, EngineConfig, Event, Job
+from mlserver_llm.contract import CONSTRAINT_KINDS, Capabilities, EngineConfig, Event, Job, Report
 from mlserver_llm.engine.relay import Relay
 from mlserver_llm.errors import EngineError, InvalidRequest
 
 # Its logprobs come before or after the sampler's changes, depending on the release.
 _UNSUPPORTED = ("logit_bias", "logprobs", "prompt_logprobs")
-_DEAD = "TensorRT-LLM's executor has died; see the server's log, then load the model again."
+_DEAD = "TensorRT-LLM's executor has died; its own lines in the server's log say why."
 
 
 class TensorRtEngine:
@@ -65,6 +65,9 @@ class TensorRtEngine:
         finally:
             if not result.finished:
                 result.abort()
+
+    def report(self) -> Report:
+        return Report()
 
     async def trouble(self) -> None:
         if self._dead:

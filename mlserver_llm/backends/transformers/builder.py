@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from mlserver_llm import host
-from mlserver_llm.backends.common import limits, process_group
+from mlserver_llm.backends.common import limits, process_group, tenancy
 from mlserver_llm.backends.common.vendor import describe
 from mlserver_llm.backends.transformers import gpu, placement, sizing
 from mlserver_llm.checkpoint import Checkpoint
@@ -52,6 +52,7 @@ class Builder:
         size = config.tensor_parallel_size
         self._threads = max(1, (config.threads or host.usable_cpus()) // size)
         torch.set_num_threads(self._threads)
+        self._torch_computes = True
         self._checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
         self._model_config = pretrained.load_config(self._checkpoint, config.trust_remote_code)
         self._dtype = placement.choose_dtype(config.dtype, self._model_config, self._device)
@@ -64,6 +65,7 @@ class Builder:
         if not plan.load_kwargs:
             self._context()
         files = TensorFiles(config.model, self._checkpoint.fetch_weights())
+        self._move_in()
         if plan.is_ours and not files.shapes:
             raise LoadError(
                 f"Model {config.model!r} has no model.safetensors, which {plan.description} "
@@ -121,6 +123,7 @@ class Builder:
         model = NativeDecoder(decoder, weights, self._kernels, kv_cache_dtype)
         # torch now only samples, and its idle threads would spin on the kernels' cores.
         torch.set_num_threads(1)
+        self._torch_computes = False
         self.facts["isa"] = self._kernels.isa
         return self._stepping(model)
 
@@ -146,6 +149,22 @@ class Builder:
             context, seqs if model.can_batch() else 1, model.continues_prompt
         )
         return StaticBatchEngine(mirror(model, self._ranks), capabilities, budget)
+
+    def _move_in(self) -> None:
+        config, size = self._config, self._config.tensor_parallel_size
+        if self._device.type == "cuda":
+            first = self._device.index if size == 1 else 0
+            tenancy.current.move_onto_gpus(config, first, lambda: torch.cuda.mem_get_info()[0])
+            return
+        tenancy.current.move_onto_cpu(config, self._threads * size)
+        if size == 1:
+            tenancy.current.use_threads = self._use_threads
+
+    def _use_threads(self, count: int) -> None:
+        if self._torch_computes:
+            torch.set_num_threads(count)
+        if kernels := vars(self).get("_kernels"):  # if they were needed
+            kernels.threads = count
 
     def _check_plan(self) -> None:
         if self._config.tensor_parallel_size > 1:
@@ -195,6 +214,8 @@ class Builder:
         blocks = sizing.cache_blocks(config, context, model.kv_bytes_per_token, room)
         if size > 1:
             blocks = process_group.least(blocks, self._device)
+        ranks_here = size if self._device.type == "cpu" else 1
+        tenancy.current.cache_bytes = blocks * BLOCK_SIZE * model.kv_bytes_per_token * ranks_here
         self.facts["kv_tokens"] = capacity = config.kv_tokens or blocks * BLOCK_SIZE
         capabilities = self._capabilities(
             limits.fit_context(config, context, capacity), min(seqs, budget)

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from mlserver_llm import host
-from mlserver_llm.backends.common.limits import default_cpu_cache
+from mlserver_llm.backends.common import tenancy
 from mlserver_llm.backends.transformers import gpu
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
@@ -24,8 +23,8 @@ def measure_room(
     device: torch.device, gpu_memory_utilization: float | None, ranks: int = 1
 ) -> Room:
     if device.type == "cpu":
-        free = host.free_memory()
-        return Room(default=default_cpu_cache(free) // ranks, most=free * 9 // 10 // ranks)
+        free, default = tenancy.current.free_memory(), tenancy.current.default_cpu_cache()
+        return Room(default=default // ranks, most=free * 9 // 10 // ranks)
     return Room(*gpu.cache_bytes(device, gpu_memory_utilization))
 
 

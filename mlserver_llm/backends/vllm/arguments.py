@@ -13,7 +13,7 @@ from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS
 from vllm.platforms import current_platform
 
 from mlserver_llm import host
-from mlserver_llm.backends.common import limits
+from mlserver_llm.backends.common import tenancy
 from mlserver_llm.backends.common.vendor import keywords, unless
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import EngineConfig
@@ -46,6 +46,11 @@ def engine_arguments(config: EngineConfig) -> Any:
             f"`load_kwargs` has `{key}`, which vLLM {vllm.__version__} lacks{suggest(key, known)}"
         )
 
+    if on_cpu:
+        tenancy.current.move_onto_cpu(config, config.threads or host.usable_cpus())
+    else:
+        tenancy.current.move_onto_gpus(config)
+
     defaults: dict[str, Any] = {
         "max_model_len": _FIT_TO_CACHE if RELEASE >= _FITS_SINCE else None,
         # The checkpoint's defaults arrive with each request.
@@ -55,7 +60,7 @@ def engine_arguments(config: EngineConfig) -> Any:
     sized = config.gpu_memory_utilization or "gpu_memory_utilization" in config.load_kwargs
     if on_cpu and not sized and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
         # It would take most of the machine's memory.
-        defaults["kv_cache_memory_bytes"] = limits.default_cpu_cache(host.free_memory())
+        defaults["kv_cache_memory_bytes"] = tenancy.current.default_cpu_cache()
     blocks = None
     if config.kv_tokens:
         defaults["block_size"] = size = config.load_kwargs.get("block_size", 128 if on_cpu else 16)

@@ -11,7 +11,16 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from mlserver_llm.backends.common.vendor import announce
 from mlserver_llm.backends.vllm.arguments import RELEASE, engine_arguments
-from mlserver_llm.contract import CONSTRAINT_KINDS, Capabilities, EngineConfig, Event, Job, Logprob
+from mlserver_llm.backends.vllm.stats import Stats
+from mlserver_llm.contract import (
+    CONSTRAINT_KINDS,
+    Capabilities,
+    EngineConfig,
+    Event,
+    Job,
+    Logprob,
+    Report,
+)
 from mlserver_llm.engine.relay import Relay, to_logprob
 from mlserver_llm.errors import EngineError, InvalidRequest, LoadError, summarise
 
@@ -22,14 +31,15 @@ except ImportError:
 
 # While it speculates, it may drop these in silence.
 _LOST_TO_SPECULATION = ["min_p", "logit_bias"] + ["min_tokens"] * (RELEASE < (0, 33))
-_DEAD = "vLLM's engine has died; its own lines in the server's log say why. Load the model again."
+_DEAD = "vLLM's engine has died; its own lines in the server's log say why."
 
 
 class VllmEngine:
     def __init__(self, config: EngineConfig) -> None:
         arguments = engine_arguments(config)
+        self._stats = Stats()
         try:
-            self._llm = AsyncLLM.from_engine_args(arguments)
+            self._llm = AsyncLLM.from_engine_args(arguments, stat_loggers=[self._stats.logger])
         except Exception as error:
             raise LoadError(
                 f"vLLM {vllm.__version__} could not start ({summarise(error)}); its own lines in "
@@ -40,7 +50,7 @@ class VllmEngine:
         self.capabilities = Capabilities(
             model.max_model_len,
             model.get_vocab_size(),
-            chosen.scheduler_config.max_num_seqs,
+            chosen.scheduler_config.max_num_seqs * chosen.parallel_config.data_parallel_size,
             unsupported_options=_LOST_TO_SPECULATION if chosen.speculative_config else (),
             constraints=CONSTRAINT_KINDS,
         )
@@ -75,6 +85,9 @@ class VllmEngine:
             raise EngineError(_DEAD) from None
         except (BadRequest, ValueError) as error:
             raise InvalidRequest(f"vLLM refused the request: {error}") from None
+
+    def report(self) -> Report:
+        return self._stats.report()
 
     async def trouble(self) -> None:
         if self._llm.errored:

@@ -51,10 +51,17 @@ class Kernels:
         library.llm_open.restype = c_void_p
         for function in (library.llm_step, library.llm_linear, library.llm_attention):
             function.restype = c_bool
-        self._context = c_void_p(library.llm_open(c_int32(threads)))
-        if not self._context:
+        self.threads = threads
+        """May be changed from any thread. The next call follows it."""
+        self._open()
+
+    def _open(self) -> None:
+        self._opened_with = threads = self.threads
+        context = c_void_p(self._library.llm_open(c_int32(threads)))
+        if not context:
             raise LoadError(f"Could not start {threads} compute threads; lower `threads`.")
-        weakref.finalize(self, library.llm_close, self._context)
+        self._context = context
+        self._close = weakref.finalize(self, self._library.llm_close, context)
 
     def step(self, decoder: abi.Decoder, batch: Batch) -> torch.Tensor:
         packed = _PackedBatch(batch)
@@ -89,6 +96,10 @@ class Kernels:
         return out
 
     def _call(self, name: str, *arguments: object) -> None:
+        if self.threads != self._opened_with:
+            close_former = self._close
+            self._open()
+            close_former()
         if not getattr(self._library, name)(self._context, *arguments):
             raise MemoryError("the CPU kernels ran out of memory")
 

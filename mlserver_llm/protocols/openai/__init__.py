@@ -2,6 +2,6 @@
 
 from mlserver_llm.protocols.openai.chat import ChatCall
 from mlserver_llm.protocols.openai.completions import CompletionCall
-from mlserver_llm.protocols.openai.models import list_models, show_model
+from mlserver_llm.protocols.openai.models import show_models
 
-__all__ = ["ChatCall", "CompletionCall", "list_models", "show_model"]
+__all__ = ["ChatCall", "CompletionCall", "show_models"]

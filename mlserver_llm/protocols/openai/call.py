@@ -7,7 +7,7 @@ from abc import abstractmethod
 from dataclasses import replace
 from typing import Annotated, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PrivateAttr
 
 from mlserver_llm.generation.options import ALIASES, NOT_SUPPORTED, Options
 from mlserver_llm.generation.request import Delta, Finish
@@ -34,6 +34,11 @@ class OpenAiCall(Call):
     chunk_kind: ClassVar[str]
 
     stream_options: _StreamOptions | None = None
+    _id: str = PrivateAttr(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def identity(self) -> str:
+        return f"{self.id_prefix}-{self._id}"
 
     @abstractmethod
     def choice(self, delta: Delta, first: bool) -> Json:
@@ -70,9 +75,8 @@ class OpenAiCall(Call):
         }
 
     def _envelope(self, model: str) -> Json:
-        identity = f"{self.id_prefix}-{uuid.uuid4().hex}"
         kind = self.chunk_kind if self.stream else self.reply_kind
-        return {"id": identity, "object": kind, "created": int(time.time()), "model": model}
+        return {"id": self.identity, "object": kind, "created": int(time.time()), "model": model}
 
     def _numbered(self, row: int, delta: Delta, first: bool) -> Json:
         reason = delta.finish.reason if delta.finish else None

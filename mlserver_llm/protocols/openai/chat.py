@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, field_validator, model_validator
 
 from mlserver_llm.errors import InvalidRequest, shorten
 from mlserver_llm.generation.generator import Generator
+from mlserver_llm.generation.limits import MOST_MESSAGES
 from mlserver_llm.generation.options import parse_options
 from mlserver_llm.generation.request import Alternative, CallDelta, Delta, Request, Token
 from mlserver_llm.protocols.exchange import Json
@@ -63,7 +64,7 @@ class ChatCall(OpenAiCall):
     reply_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    messages: list[_Message] = Field(min_length=1)
+    messages: list[_Message] = Field(min_length=1, max_length=MOST_MESSAGES)
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from mlserver_llm.errors import InvalidRequest, shorten
+from mlserver_llm.generation.limits import check_messages
 from mlserver_llm.generation.request import Message
 from mlserver_llm.validation import json_value
 
@@ -19,7 +20,7 @@ def read_messages(tensors: Tensors, needs_content: bool = True) -> list[Message]
     for name in ("role", "content") if needs_content else ("role",):
         if name not in tensors:
             raise InvalidRequest(f"Tensor `{name}` is missing.")
-    count = len(tensors["role"])
+    check_messages(count := len(tensors["role"]))
     if count == 1:
         tensors = _as_one_message(tensors)
     for name, values in tensors.items():

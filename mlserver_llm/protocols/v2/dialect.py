@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from mlserver_llm.generation.preparation import Prepared
-from mlserver_llm.generation.request import Delta, Finish, Request
+from mlserver_llm.generation.request import Delta, Finish, Request, overall_reason
 from mlserver_llm.protocols.failures import Failure
 from mlserver_llm.protocols.rows import Rounds
 
@@ -41,9 +41,8 @@ class Dialect(Protocol):
 
 def totals(finishes: list[Finish]) -> dict[str, Any]:
     """The `parameters` of a reply, or of its last chunk."""
-    reasons = {finish.reason for finish in finishes}
     return {
-        "finish_reason": min(reasons, key=["length", "tool_calls", "stop"].index),
+        "finish_reason": overall_reason(finishes),
         "prompt_tokens": sum(finish.prompt_tokens for finish in finishes),
         "completion_tokens": sum(finish.completion_tokens for finish in finishes),
         "cached_tokens": sum(finish.cached_tokens for finish in finishes),

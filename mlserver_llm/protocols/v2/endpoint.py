@@ -9,11 +9,16 @@ from mlserver.types import InferenceRequest, InferenceResponse, Parameters, Resp
 
 from mlserver_llm.generation.generator import Generator
 from mlserver_llm.generation.preparation import Prepared
+from mlserver_llm.protocols import keys
 from mlserver_llm.protocols.failures import explain
 from mlserver_llm.protocols.rows import collect_rows, stream_rows
 from mlserver_llm.protocols.v2 import translated, triton
 from mlserver_llm.protocols.v2.dialect import Answer, Dialect
 from mlserver_llm.protocols.v2.native import Native
+
+
+class Refusal(MLServerError):  # type: ignore[misc]
+    """A request's failure, which has its line in the log already."""
 
 
 class V2:
@@ -24,8 +29,7 @@ class V2:
     async def infer(self, payload: InferenceRequest) -> InferenceResponse:
         dialect = self._dialect(payload, streamed=False)
         try:
-            requests = await asyncio.to_thread(dialect.requests)
-            rows = await self._generator.prepare(requests)
+            rows = await self._prepare(payload, dialect, streamed=False)
             replies = await collect_rows(self._generator, rows)
         except Exception as error:
             failure = explain(error)
@@ -33,7 +37,7 @@ class V2:
                 return self._response(dialect.failed([], failure))
             # Not 400, which Seldon Core 2 answers by reloading the model.
             status = 422 if failure.status == 400 else failure.status
-            raise MLServerError(failure.message, status) from None
+            raise Refusal(failure.message, status) from None
         if any(reply.tokens for reply in replies):
             # Logprobs can run to megabytes, and other streams must not wait for them.
             return self._response(await asyncio.to_thread(dialect.whole, rows, replies))
@@ -47,14 +51,19 @@ class V2:
             dialect = self._dialect(payload, streamed=True)
             rows: list[Prepared] = []
             try:
-                requests = await asyncio.to_thread(dialect.requests)
-                rows = await self._generator.prepare(requests, streamed=True)
+                rows = await self._prepare(payload, dialect, streamed=True)
                 async with aclosing(stream_rows(self._generator, rows)) as rounds:
                     async for answer in dialect.chunks(rows, rounds):
                         yield self._response(answer)
             except Exception as error:
                 yield self._response(dialect.failed(rows, explain(error)))
                 return
+
+    async def _prepare(
+        self, payload: InferenceRequest, dialect: Dialect, streamed: bool
+    ) -> list[Prepared]:
+        keys.check((payload.parameters and payload.parameters.headers) or {})
+        return await self._generator.prepare(dialect.requests, streamed, payload.id)
 
     def _dialect(self, payload: InferenceRequest, streamed: bool) -> Dialect:
         if translated.recognises(payload):

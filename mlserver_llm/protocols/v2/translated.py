@@ -4,7 +4,6 @@ The translator hands its client the text of `output_all`, and turns any error st
 500 that Envoy retries. So everything, errors too, goes in that output with status 200.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -21,6 +20,7 @@ from mlserver_llm.protocols.openai import ChatCall
 from mlserver_llm.protocols.rows import Rounds
 from mlserver_llm.protocols.v2 import conversation, tensors
 from mlserver_llm.protocols.v2.dialect import Answer, Answers, totals
+from mlserver_llm.supervision.metrics import base_name
 
 # The translator drops a stream at an event of 64 KiB. Text is in one twice, and escaped twice.
 _MOST_CHARACTERS = 1000
@@ -43,7 +43,7 @@ class Translated:
         self, payload: InferenceRequest, generator: Generator, name: str, streamed: bool
     ) -> None:
         self._payload, self._generator, self._streamed = payload, generator, streamed
-        self._model = re.sub(r"_\d+$", "", name)  # Core 2 appends its version
+        self._model = base_name(name)
         self._kwargs: Json = tensors.read_parameters(payload)["kwargs"]
         headers = payload.parameters.headers or {}
         self._from_sdk = "x-stainless-lang" in headers

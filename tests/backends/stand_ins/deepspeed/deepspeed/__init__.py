@@ -3,3 +3,4 @@
 import torch
 
 torch.cuda.get_device_capability = lambda _: (8, 0)
+torch.cuda.mem_get_info = lambda: (80_000_000_000,) * 2

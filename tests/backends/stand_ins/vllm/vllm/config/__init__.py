@@ -24,7 +24,13 @@ class StructuredOutputsConfig:
 
 
 @dataclass
+class ParallelConfig:
+    data_parallel_size: int = 1
+
+
+@dataclass
 class VllmConfig:
     model_config: ModelConfig
     scheduler_config: SchedulerConfig
     speculative_config: dict | None
+    parallel_config: ParallelConfig

@@ -2,7 +2,7 @@ import asyncio
 import os
 
 import stand_in
-from vllm.config import ModelConfig, SchedulerConfig, VllmConfig
+from vllm.config import ModelConfig, ParallelConfig, SchedulerConfig, VllmConfig
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
@@ -13,7 +13,7 @@ _FATAL = 257
 
 class AsyncLLM:
     @classmethod
-    def from_engine_args(cls, engine_args):
+    def from_engine_args(cls, engine_args, stat_loggers=None):
         assert os.environ["VLLM_WORKER_MULTIPROC_METHOD"] == "spawn"
         stand_in.record("AsyncLLM", vars(engine_args))
         if (engine_args.max_model_len or 1) < 1:
@@ -24,6 +24,7 @@ class AsyncLLM:
             ModelConfig(context, "float32", engine_args.quantization, model.config.vocab_size),
             SchedulerConfig(engine_args.max_num_seqs),
             engine_args.speculative_config,
+            ParallelConfig(),
         )
         self.errored = False
         self._eos = model.config.eos_token_id

@@ -1,6 +1,5 @@
 """The `MLModel` that MLServer loads."""
 
-import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -11,10 +10,10 @@ from mlserver.errors import MLServerError, ModelNotReady
 from mlserver.types import InferenceRequest, InferenceResponse
 
 from mlserver_llm.errors import LoadError
-from mlserver_llm.generation.generator import Generator
-from mlserver_llm.protocols import registry
 from mlserver_llm.protocols.routes import Routes
 from mlserver_llm.protocols.v2 import V2
+from mlserver_llm.runtime import hooks
+from mlserver_llm.runtime.instance import Instance
 from mlserver_llm.settings import Settings
 
 logger = logging.getLogger("mlserver.llm")
@@ -26,45 +25,29 @@ class LLMRuntime(Routes, MLModel):
     def __init__(self, settings: ModelSettings) -> None:
         # Behind MLServer's parallel workers a stream collapses into one chunk.
         settings.parallel_workers = 0
-        self._generator: Generator | None = None
-        self._loading: asyncio.Task[None] | None = None
+        self._instance = Instance(settings.name, settings.version)
         super().__init__(settings)
 
     @property
     def ready(self) -> bool:
-        return self._loaded and self._generator is not None and self._generator.healthy
+        generator = self._instance.generator
+        return self._loaded and generator is not None and generator.healthy
 
     @ready.setter
     def ready(self, loaded: bool) -> None:
         self._loaded = loaded
 
     async def load(self) -> bool:
-        # A task, so that an unload can stop it.
-        self._loading = loading = asyncio.create_task(self._load())
         try:
-            await asyncio.wait([loading])
-        finally:
-            loading.cancel()
-        if loading.cancelled():
-            raise MLServerError("The model was unloaded while it was loading.", 409)
-        loading.result()
-        return True
-
-    async def _load(self) -> None:
-        try:
-            self._generator = await Generator.load(_read_settings(self.settings))
+            hooks.install()
+            await self._instance.load(lambda: _read_settings(self.settings))
         except LoadError as error:
             logger.error("%s", error)
             raise MLServerError(str(error), 422) from None
-        registry.add(self.name, self.version, self._generator)
+        return True
 
     async def unload(self) -> bool:
-        if self._loading and self._loading.cancel():
-            await asyncio.wait([self._loading])
-        generator, self._generator = self._generator, None
-        if generator:
-            registry.remove(generator)
-            await generator.close()
+        await self._instance.unload()
         return True
 
     async def predict(self, payload: InferenceRequest) -> InferenceResponse:
@@ -78,9 +61,9 @@ class LLMRuntime(Routes, MLModel):
                 yield chunk
 
     def _v2(self) -> V2:
-        if self._generator is None:
+        if self._instance.generator is None:
             raise ModelNotReady(self.name, self.version)
-        return V2(self._generator, self.name, self.version)
+        return V2(self._instance.generator, self.name, self.version)
 
 
 def _read_settings(settings: ModelSettings) -> Settings:

@@ -1,0 +1,70 @@
+"""This worker's share of a machine on which other models run too."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from mlserver_llm import host
+from mlserver_llm.backends.common import limits
+from mlserver_llm.backends.footprint import weight_bytes
+from mlserver_llm.contract import CPU, Claim, EngineConfig, Grant
+from mlserver_llm.errors import LoadError, gibibytes
+
+
+class Tenancy:
+    def __init__(self, ask_server: Callable[[Claim], Grant] = lambda claim: Grant()) -> None:
+        self._ask_server = ask_server
+        self._grant = Grant()
+        self.granted: Future[Grant] = Future()
+        self.cache_bytes = 0
+        """The KV cache's size, if the backend knows it."""
+        self.use_threads: Callable[[int], None] = lambda count: None
+        """A backend that can change its number of threads puts the way here."""
+
+    def take_turn(self, claim: Claim) -> None:
+        """Returns when no other model is loading on those devices. The turn lasts for the load."""
+        self._grant = self._ask_server(claim)
+        if not self.granted.done():
+            self.granted.set_result(self._grant)
+
+    def move_onto_cpu(self, config: EngineConfig, threads: int) -> None:
+        self.take_turn(claim := Claim([CPU], _own_weights(config), threads))
+        _check_fit(claim.weight_bytes, self.free_memory(), "the host")
+
+    def move_onto_gpus(
+        self, config: EngineConfig, first: int = 0, free_bytes: Callable[[], int] | None = None
+    ) -> None:
+        """Without `free_bytes`, it is left to the engine to say that the weights don't fit."""
+        count = config.tensor_parallel_size * config.pipeline_parallel_size
+        visible = dict(enumerate(filter(None, os.getenv("CUDA_VISIBLE_DEVICES", "").split(","))))
+        names = [f"GPU {visible.get(index, index)}" for index in range(first, first + count)]
+        share = _own_weights(config) // count if free_bytes else 0
+        self.take_turn(Claim(names, share))
+        if free_bytes:
+            _check_fit(share, free_bytes(), " or ".join(names))
+
+    def free_memory(self) -> int:
+        """The host's, less what the other models' caches will yet take."""
+        return max(0, host.free_memory() - self._grant.promised_bytes)
+
+    def default_cpu_cache(self) -> int:
+        return limits.default_cpu_cache(self.free_memory(), self._grant.loads)
+
+
+current = Tenancy()
+"""A process has one model. The worker replaces this with one that asks its server."""
+
+
+def _own_weights(config: EngineConfig) -> int:
+    """0 if it isn't known, or if the engine is told to keep some of them elsewhere."""
+    spread = {"device_map", "cpu_offload_gb", "gguf_file"} & config.load_kwargs.keys()
+    return 0 if spread else weight_bytes(config) or 0
+
+
+def _check_fit(needed: int, free: int, place: str) -> None:
+    if needed > free:
+        raise LoadError(
+            f"The weights need {gibibytes(needed)} on {place}, where {gibibytes(free)} is free; "
+            "set `quantization`, unload a model, or give the others smaller caches with "
+            "`max_tokens` or `gpu_memory_utilization`."
+        )

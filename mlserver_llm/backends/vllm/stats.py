@@ -1,0 +1,35 @@
+"""What vLLM tells its stat loggers, as a `Report`."""
+
+from typing import Any
+
+from mlserver_llm.contract import Report
+
+
+class Stats:
+    """vLLM calls its statistics unstable, so one that is missing is only not reported."""
+
+    def __init__(self) -> None:
+        self._steps = self._preemptions = 0
+        self._schedulers: dict[int, Any] = {}
+
+    def logger(self, vllm_config: Any, engine_index: int = 0) -> "Stats":
+        return self
+
+    def record(
+        self, scheduler_stats: Any, iteration_stats: Any, *_: Any, engine_idx: int = 0, **__: Any
+    ) -> None:
+        self._steps += 1
+        self._preemptions += getattr(iteration_stats, "num_preempted_reqs", 0)
+        if scheduler_stats is not None:
+            self._schedulers[engine_idx] = scheduler_stats
+
+    def report(self) -> Report:
+        engines = self._schedulers.values()
+        waiting = sum(getattr(engine, "num_waiting_reqs", 0) for engine in engines)
+        usages = [engine.kv_cache_usage for engine in engines if hasattr(engine, "kv_cache_usage")]
+        return Report(self._steps, waiting, max(usages, default=None), self._preemptions)
+
+    def _ignore(self, *_: Any, **__: Any) -> None:
+        pass
+
+    log = log_engine_initialized = record_sleep_state = _ignore

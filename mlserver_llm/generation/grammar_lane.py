@@ -1,0 +1,36 @@
+"""Runs a request's preparation in a thread, with a slow lane for those that bring a new grammar.
+
+A grammar's trial may take seconds. In the common threads, a few would hold up every request.
+"""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
+
+_in_fast_lane = contextvars.ContextVar("in_fast_lane", default=False)
+_slow_lane = ThreadPoolExecutor(2, "grammar")
+
+
+class _TooSlow(BaseException):
+    """Not an `Exception`, which the code between would take for bad input."""
+
+
+def leave_fast_lane() -> None:
+    """Call it before slow work. The preparation may then start again, in the slow lane."""
+    if _in_fast_lane.get():
+        raise _TooSlow
+
+
+async def run(work: Callable[[], _Result]) -> _Result:
+    def in_fast_lane() -> _Result:
+        _in_fast_lane.set(True)  # in the thread's own copy of the context
+        return work()
+
+    try:
+        return await asyncio.to_thread(in_fast_lane)
+    except _TooSlow:
+        return await asyncio.get_running_loop().run_in_executor(_slow_lane, work)

@@ -1,0 +1,50 @@
+"""The changes to MLServer that it has no hook for. Its version is pinned for their sake."""
+
+import asyncio
+import functools
+import logging
+from typing import Any
+
+import grpc  # type: ignore[import-untyped]
+from mlserver.grpc.utils import STATUS_CODE_MAPPING
+from mlserver.server import MLServer
+
+from mlserver_llm.protocols import keys
+from mlserver_llm.protocols.v2.endpoint import Refusal
+from mlserver_llm.runtime import instance
+from mlserver_llm.worker.logs import withhold_details
+
+_LAST_WORDS_SECONDS = 2
+
+
+@functools.cache
+def install() -> None:
+    _drain_before_stopping(instance.drain_seconds())
+    STATUS_CODE_MAPPING.setdefault(401, grpc.StatusCode.UNAUTHENTICATED)
+    logging.getLogger("mlserver.llm").addFilter(withhold_details)
+    # It would log each with a traceback, and with a message that may quote the request.
+    logging.getLogger("mlserver.grpc").addFilter(lambda record: not isinstance(record.msg, Refusal))
+    keys.announce()
+
+
+def _drain_before_stopping(drain_s: float) -> None:
+    """MLServer would cut gRPC calls after 5 seconds, and wait for HTTP ones for ever."""
+    stop = MLServer.stop
+
+    @functools.wraps(stop)
+    async def drain_and_stop(server: Any, sig: int | None = None) -> None:
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + drain_s
+        await instance.retire_all()
+        # Other runtimes' requests get the same time. A client that reads nothing gets no more.
+        loop.call_at(max(deadline, loop.time()) + _LAST_WORDS_SECONDS, _drop_clients, server)
+        await stop(server, sig)
+
+    MLServer.stop = drain_and_stop
+
+
+def _drop_clients(server: Any) -> None:
+    uvicorn = server._rest_server._server
+    uvicorn.force_exit = True
+    for connection in list(uvicorn.server_state.connections):
+        connection.transport.abort()

@@ -1,0 +1,100 @@
+"""One load of a model, and how it gives way to the next.
+
+MLServer does not order its loads and unloads, and loses track of a model when two of them overlap.
+"""
+
+import asyncio
+import math
+import os
+from collections.abc import Callable
+
+from mlserver.errors import MLServerError
+
+from mlserver_llm.errors import LoadError
+from mlserver_llm.generation.generator import Generator
+from mlserver_llm.protocols import registry
+from mlserver_llm.settings import Settings
+
+_DRAIN_VARIABLE = "MLSERVER_LLM_DRAIN_S"
+_DEFAULT_DRAIN_SECONDS = 25  # within Kubernetes' default grace period
+
+_instances: list["Instance"] = []
+
+
+def drain_seconds() -> float:
+    given = os.environ.get(_DRAIN_VARIABLE, "").strip()
+    try:
+        if 0 <= (seconds := float(given or _DEFAULT_DRAIN_SECONDS)) < math.inf:
+            return seconds
+    except ValueError:
+        pass
+    raise LoadError(f"{_DRAIN_VARIABLE} is {given!r}; set it to a number of seconds.")
+
+
+async def retire_all() -> None:
+    await asyncio.gather(*(instance.retire() for instance in _instances))
+
+
+class Instance:
+    def __init__(self, name: str, version: str | None) -> None:
+        self.generator: Generator | None = None
+        self._key = name, version
+        self._loading: asyncio.Task[None] | None = None
+        self._retiring: asyncio.Task[None] | None = None
+        self._is_unloading = self._is_replaced = False
+
+    async def load(self, read_settings: Callable[[], Settings]) -> None:
+        if any(other._is_unloading for other in self._namesakes()):
+            raise MLServerError("The model is being unloaded; load it when that is done.", 409)
+        _instances.append(self)
+        # A task, so that an unload can stop it.
+        self._loading = loading = asyncio.create_task(self._load(read_settings))
+        try:
+            await asyncio.wait([loading])
+        finally:
+            if not self.generator:
+                await self.retire()
+        if loading.cancelled() or not (loading.exception() or self.generator):
+            raise MLServerError("The model was unloaded while it was loading.", 409)
+        loading.result()
+        for other in self._namesakes():
+            if other.generator:
+                other._is_replaced = True
+                # Not before MLServer has put this one in its place.
+                asyncio.get_running_loop().call_soon(other.retire)
+
+    async def unload(self) -> None:
+        leaving = [self]
+        if self.generator and not self._is_replaced:
+            self._is_unloading = True
+            leaving += self._namesakes()  # reloads, which would finish with nobody to unload them
+        await asyncio.gather(*(instance.retire() for instance in leaving))
+
+    def retire(self) -> "asyncio.Future[None]":
+        """New requests stop at once. Those that have arrived get a while to finish."""
+        if self._retiring is None:
+            generator, self.generator = self.generator, None
+            if generator:
+                registry.remove(generator)
+            if self._loading:
+                self._loading.cancel()
+            self._retiring = asyncio.create_task(self._close(generator))
+        return asyncio.shield(self._retiring)
+
+    async def _load(self, read_settings: Callable[[], Settings]) -> None:
+        settings = await asyncio.to_thread(read_settings)
+        self.generator = await Generator.load(settings, *self._key)
+        registry.add(*self._key, self.generator)
+
+    async def _close(self, generator: Generator | None) -> None:
+        try:
+            if self._loading:
+                await asyncio.wait([self._loading])
+            if generator:
+                await generator.close(drain_seconds())
+        finally:
+            if self in _instances:
+                _instances.remove(self)
+
+    def _namesakes(self) -> list["Instance"]:
+        return [other for other in _instances if other._key == self._key and other is not self]

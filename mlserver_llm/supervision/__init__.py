@@ -1,0 +1,1 @@
+"""Keeps a model serving: its queue, restarts, share of the machine, and metrics."""

@@ -1,0 +1,110 @@
+"""A model's Prometheus metrics.
+
+With parallel workers, MLServer exports only plain instruments, and only those made after its start.
+"""
+
+import functools
+import re
+from typing import Any
+
+from prometheus_client import Counter, Gauge, Histogram
+
+_LABELS = ("model_name", "model")
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+_GAPS = (0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10, 40)
+_GAUGES = {
+    "requests_running": "Choices that have a place in the engine's batch.",
+    "requests_waiting": "Choices that wait for one.",
+    "kv_cache_usage_ratio": "The share of the KV cache that requests hold.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens of the requests that began.",
+    "cached_tokens": "Prompt tokens that were found in the prefix cache.",
+    "generated_tokens": "Tokens that the engine generated.",
+    "engine_restarts": "Times that the engine died or hung, and was started again.",
+    "preemptions": "Times that a request gave up its KV blocks, to be computed again.",
+}
+_HISTOGRAMS = {
+    "queue_time_seconds": ("The wait for a place in the engine's batch.", _WAITS),
+    "time_to_first_token_seconds": ("From a request's arrival to its first token.", _WAITS),
+    "inter_token_latency_seconds": ("From one token of a reply to the next.", _GAPS),
+    "request_duration_seconds": ("From arrival to end, of the requests that began.", _WAITS),
+}
+OUTCOMES = (
+    "stop",
+    "length",
+    "tool_calls",
+    "cancelled",
+    "timeout",
+    "error",
+    "overloaded",
+    "invalid",
+)
+
+# During a reload, and with several versions, meters share their labels.
+_meters: dict[str, list["Meter"]] = {}
+
+
+def base_name(name: str) -> str:
+    """Without the version that Seldon Core 2 appends."""
+    return re.sub(r"(?<=.)_\d+$", "", name)
+
+
+@functools.cache
+def _instruments() -> dict[str, Any]:
+    made: dict[str, Any] = {}
+    for name, text in _GAUGES.items():
+        # Not a sum, which would count the files that a killed server has left.
+        made[name] = Gauge(
+            f"mlserver_llm_{name}", text, _LABELS, multiprocess_mode="livemostrecent"
+        )
+    for name, text in _COUNTERS.items():
+        made[name] = Counter(f"mlserver_llm_{name}", text, _LABELS)
+    for name, (text, buckets) in _HISTOGRAMS.items():
+        made[name] = Histogram(f"mlserver_llm_{name}", text, _LABELS, buckets=buckets)
+    text = "Requests, by how they ended."
+    made["requests"] = Counter("mlserver_llm_requests", text, (*_LABELS, "finish_reason"))
+    return made
+
+
+class Meter:
+    def __init__(self, name: str) -> None:
+        self._labels = name, base_name(name)
+        self._series = functools.cache(self._find_series)
+        self._shown: tuple[int, int, float | None] | None = None
+        self._peers = _meters.setdefault(name, [])
+        self._peers.append(self)
+        # A series that first appears at 1 shows no increase.
+        self.outcomes = {outcome: self._series("requests", outcome) for outcome in OUTCOMES}
+        self.prompt_tokens = self._series("prompt_tokens")
+        self.cached_tokens = self._series("cached_tokens")
+        self.generated_tokens = self._series("generated_tokens")
+        self.restarts = self._series("engine_restarts")
+        self.queue_time = self._series("queue_time_seconds")
+        self.first_token = self._series("time_to_first_token_seconds")
+        self.between_tokens = self._series("inter_token_latency_seconds")
+        self.duration = self._series("request_duration_seconds")
+        self.show(0, 0, None)
+
+    def preempted(self, count: int) -> None:
+        series = self._series("preemptions")  # which appears once an engine tells
+        if count:
+            series.inc(count)
+
+    def show(self, running: int, waiting: int, kv_usage: float | None) -> None:
+        if self._shown == (running, waiting, kv_usage):
+            return
+        self._shown = running, waiting, kv_usage
+        shown = [peer._shown for peer in self._peers if peer._shown]
+        self._series("requests_running").set(sum(one[0] for one in shown))
+        self._series("requests_waiting").set(sum(one[1] for one in shown))
+        if usages := [one[2] for one in shown if one[2] is not None]:
+            self._series("kv_cache_usage_ratio").set(max(usages))
+
+    def close(self) -> None:
+        if self in self._peers:
+            self.show(0, 0, self._shown[2] and 0.0 if self._shown else None)
+            self._peers.remove(self)
+
+    def _find_series(self, name: str, *more: str) -> Any:
+        return _instruments()[name].labels(*self._labels, *more)

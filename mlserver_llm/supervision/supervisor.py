@@ -1,0 +1,189 @@
+"""Runs a model's jobs on its engine, and starts the engine again whenever it dies."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import NoReturn
+
+from mlserver_llm.contract import Capabilities, EngineConfig, Event, Job, Report, Sampling
+from mlserver_llm.errors import EngineError, LoadError, TimedOut, summarise
+from mlserver_llm.supervision import watchdog
+from mlserver_llm.supervision.dispatcher import Dispatcher
+from mlserver_llm.supervision.metrics import Meter
+from mlserver_llm.supervision.record import Record
+from mlserver_llm.supervision.tenants import Tenant
+from mlserver_llm.supervision.ticket import Encode, Ticket
+from mlserver_llm.worker.client import Worker
+
+logger = logging.getLogger("mlserver.llm")
+
+_BACKOFF_SECONDS = (0, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
+_SETTLED_SECONDS = 10
+_TRIES_WHILE_READY = 5
+_LEAST_PATIENCE_SECONDS = 60
+_PROBE = Job(0, [0], Sampling(max_tokens=1))
+_UNLOADED = "The model was unloaded."
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    request_s: float
+    load_s: float
+
+
+class Supervisor:
+    capabilities: Capabilities
+
+    def __init__(self, config: EngineConfig, timeouts: Timeouts, tenant: Tenant) -> None:
+        self.meter = Meter(tenant.name)
+        self._config, self._timeouts, self._tenant = config, timeouts, tenant
+        self._loop = asyncio.get_running_loop()
+        self._jobs = Dispatcher(self.meter)
+        self._worker: Worker | None = None
+        self._keeper: asyncio.Task[NoReturn] | None = None
+        self._setbacks = 0
+        self._down_for: str | None = None
+        self._refusal: str | None = None
+        # Half, so that requests have time left to finish. A remote server may keep them queued.
+        share = 1 if config.backend == "remote" else 0.5
+        self._patience_s = max(_LEAST_PATIENCE_SECONDS, timeouts.request_s * share)
+
+    @property
+    def open_jobs(self) -> int:
+        return len(self._jobs.tickets)
+
+    @property
+    def healthy(self) -> bool:
+        """Also during a restart, since Seldon Core 2 would answer "not ready" with a reload."""
+        return not (self._refusal or (self._worker and self._worker.trouble))
+
+    def check_running(self) -> None:
+        if self._refusal:
+            raise EngineError(self._refusal)
+
+    async def load(self) -> Capabilities:
+        self._worker = worker = Worker(self._config)
+        async with self._tenant.loading(worker) as take_turn:
+            await worker.start(take_turn)
+        self.capabilities = worker.capabilities
+        return self.capabilities
+
+    def serve(self, encode: Encode) -> None:
+        """`encode` is for resuming a reply that came as text."""
+        assert self._worker
+        self._jobs.encode = encode
+        self._keeper = asyncio.create_task(self._keep_alive(self._worker))
+
+    def deadline(self) -> float:
+        """For a request that begins now, and for each of its jobs."""
+        return self._loop.time() + self._timeouts.request_s
+
+    async def run(
+        self, job: Job, deadline: float, record: Record
+    ) -> AsyncGenerator[list[Event], None]:
+        """Yields all the events since the last read. Closing it cancels the job."""
+        self.check_running()
+        ticket = Ticket(job, record)
+        timer = self._loop.call_at(deadline, self._time_out, ticket)
+        self._jobs.add(ticket)
+        self._tenant.set_busy(True)
+        try:
+            while ticket in self._jobs.tickets or ticket.changed.is_set():
+                await ticket.changed.wait()
+                ticket.changed.clear()
+                events, ticket.unread = ticket.unread, []
+                yield events
+            if ticket.failure:
+                raise ticket.failure
+        finally:
+            timer.cancel()
+            self._jobs.abandon(ticket)
+            self._tenant.set_busy(bool(self._jobs.tickets))
+
+    async def close(self) -> None:
+        self._refusal = _UNLOADED
+        self._jobs.fail_all(_UNLOADED)
+        if self._keeper:
+            self._keeper.cancel()
+            await asyncio.wait([self._keeper])
+        if self._worker:
+            await self._worker.close()
+        self._tenant.leave()
+        self.meter.close()
+
+    def _time_out(self, ticket: Ticket) -> None:
+        message = f"The request exceeded `request_timeout_s` ({self._timeouts.request_s:g})."
+        if self._down_for:
+            message += f" The engine is restarting. {self._down_for}"
+        self._jobs.abandon(ticket, TimedOut(message))
+
+    def _on_step(self, events: list[Event], report: Report) -> None:
+        self._jobs.deliver(events, report)
+        self._tenant.set_busy(bool(self._jobs.tickets))
+
+    async def _keep_alive(self, worker: Worker) -> NoReturn:
+        while True:
+            began, worker.on_step = time.monotonic(), self._on_step
+            self._jobs.attach(worker)
+            dog = watchdog.start(worker, lambda: bool(self._jobs.submitted), self._patience_s)
+            try:
+                await worker.ended.wait()
+            finally:
+                dog.cancel()
+            self._jobs.detach()
+            self._down_for = cause = await worker.close()
+            logger.error("%s It is being restarted; open requests: %d.", cause, self.open_jobs)
+            self.meter.restarts.inc()
+            self._jobs.recall(cause)
+            if time.monotonic() - began > _SETTLED_SECONDS:
+                self._setbacks = 0
+            worker = await self._restart()
+            self._down_for = self._refusal = None
+            logger.info("The engine is back.")
+
+    async def _restart(self) -> Worker:
+        """Never gives up: the memory or the server that it lacks may come back."""
+        tries = 0
+        while True:
+            # Clients that kill it again and again must not keep the others waiting for long.
+            most = len(_BACKOFF_SECONDS) - 1 if self._refusal else _TRIES_WHILE_READY
+            await asyncio.sleep(_BACKOFF_SECONDS[min(self._setbacks, most)])
+            self._setbacks, tries = min(self._setbacks, most) + 1, tries + 1
+            self._worker = worker = Worker(self._config)
+            try:
+                await asyncio.wait_for(self._revive(worker), self._timeouts.load_s)
+                return worker
+            except asyncio.TimeoutError:
+                self._down_for = "It did not load within `load_timeout_s`."
+            except Exception as error:
+                self._down_for = str(error) if isinstance(error, LoadError) else summarise(error)
+            await worker.close()
+            logger.error("The engine did not come back. %s", self._down_for)
+            if tries >= _TRIES_WHILE_READY:
+                self._refusal = f"The engine is down, and has not come back. {self._down_for}"
+                self._jobs.fail_all(self._refusal)
+
+    async def _revive(self, worker: Worker) -> None:
+        """It must also take a step, or the first request would be blamed for its faults."""
+
+        def end_probe(events: list[Event], report: Report) -> None:
+            if any(event.is_last for event in events):
+                answered.set()
+
+        answered, worker.on_step = asyncio.Event(), end_probe
+        dog = watchdog.start(worker, lambda: True, self._patience_s)
+        waits = [asyncio.ensure_future(event.wait()) for event in (answered, worker.ended)]
+        try:
+            async with self._tenant.loading(worker) as take_turn:
+                await worker.start(take_turn)
+            if worker.capabilities.vocab_size != self.capabilities.vocab_size:
+                raise LoadError("The model's vocabulary has changed; load the model again.")
+            worker.send("submit", [_PROBE])
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            if not answered.is_set():
+                raise LoadError(await worker.close())
+        finally:
+            for task in (dog, *waits):
+                task.cancel()
