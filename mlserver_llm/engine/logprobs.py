@@ -7,6 +7,7 @@ from mlserver_llm.contract import IMPOSSIBLE, Event, Logprob
 from mlserver_llm.engine.sampler import sample
 from mlserver_llm.engine.scheduler import Work
 from mlserver_llm.engine.sequence import Sequence
+from mlserver_llm.kernels.transfer import upload
 
 
 def sample_with_logprobs(
@@ -59,4 +60,4 @@ def _measure(logits: Tensor, tokens: list[int], top_counts: list[int]) -> list[L
 
 
 def _index(values: list[int], like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=torch.long).to(like.device)
+    return upload(torch.tensor(values, dtype=torch.long), like.device)

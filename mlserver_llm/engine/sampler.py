@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mlserver_llm.contract import Sampling
 from mlserver_llm.engine.sequence import NO_TOKEN, Sequence
+from mlserver_llm.kernels.transfer import upload
 
 # Most nuclei lie within this many tokens, which spares a CPU the sort of a whole vocabulary.
 _LIKELY_NUCLEUS = 256
@@ -28,7 +29,7 @@ def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     peaks = logits.gather(1, tokens.unsqueeze(1))
     rows = [row for row, sequence in enumerate(sequences) if not sequence.job.sampling.is_greedy]
     if rows:
-        index = torch.tensor(rows).to(logits.device)
+        index = upload(torch.tensor(rows), logits.device)
         shifted = logits.index_select(0, index).sub_(peaks.index_select(0, index))
         tokens = tokens.index_copy(0, index, _draw(shifted, [sequences[row] for row in rows]))
     return torch.where(peaks.squeeze(1).isfinite(), tokens, NO_TOKEN)
@@ -59,8 +60,8 @@ def _adjust(logits: Tensor, sequences: list[Sequence]) -> None:
     def update(values: dict[int, float], change: Callable[[Tensor, Tensor], Tensor]) -> None:
         if values:
             flat = logits.view(-1)
-            index = torch.tensor(list(values)).to(logits.device)
-            operand = torch.tensor(list(values.values()), dtype=logits.dtype).to(logits.device)
+            index = upload(torch.tensor(list(values)), logits.device)
+            operand = upload(torch.tensor(list(values.values()), dtype=logits.dtype), logits.device)
             flat.index_copy_(0, index, change(flat.index_select(0, index), operand))
 
     update(biases, torch.add)
@@ -77,7 +78,7 @@ def _constrain(logits: Tensor, sequences: list[Sequence]) -> None:
             if logits.device.type == "cpu":
                 np.putmask(logits.numpy()[row], barred, -math.inf)
             else:
-                mask = torch.from_numpy(barred).to(logits.device)
+                mask = upload(torch.from_numpy(barred), logits.device)
                 logits.select(0, row).masked_fill_(mask, -math.inf)
 
 
@@ -102,15 +103,19 @@ def _floors(probabilities: Tensor, options: list[Sampling]) -> Tensor:
     # Infinite, so that rounding can't make a top_p of 1 cut the tail.
     top_p = _column([s.top_p if s.top_p < 1 else math.inf for s in options], probabilities)
     min_p = _column([s.min_p for s in options], probabilities)
-    on_cpu = probabilities.device.type == "cpu"
-    count = min(max(_LIKELY_NUCLEUS, *top_ks), vocabulary) if on_cpu else vocabulary
+    # Only a nucleus without a top_k can reach beyond the first try. A GPU sorts everything
+    # then, since the host would have to wait to learn whether it does.
+    bounded = all(k or s.top_p >= 1 for k, s in zip(top_ks, options, strict=True))
+    count = min(max(_LIKELY_NUCLEUS, *top_ks), vocabulary)
+    if not bounded and probabilities.device.type != "cpu":
+        count = vocabulary
     while True:
         best = probabilities.topk(count, dim=1).values
         mass = best.cumsum(1, dtype=torch.float64)
         total = torch.where(top_k < vocabulary, mass.gather(1, top_k.clamp(max=count) - 1), 1.0)
         nucleus = (mass < top_p * total).sum(1, keepdim=True) + 1
         open_ended = (nucleus > count) & (top_k > count)
-        if count == vocabulary or not (open_ended & (top_p < math.inf)).any():
+        if bounded or count == vocabulary or not (open_ended & (top_p < math.inf)).any():
             break
         count = min(count * 16, vocabulary)
     kept = nucleus.minimum(top_k).clamp(max=count)
@@ -121,7 +126,7 @@ def _floors(probabilities: Tensor, options: list[Sampling]) -> Tensor:
 def _column(
     values: list[float] | list[int], like: Tensor, dtype: torch.dtype | None = None
 ) -> Tensor:
-    return torch.tensor(values, dtype=dtype or like.dtype).unsqueeze(1).to(like.device)
+    return upload(torch.tensor(values, dtype=dtype or like.dtype).unsqueeze(1), like.device)
 
 
 def _uniform(seed: int, position: int) -> float:

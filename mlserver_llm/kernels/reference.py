@@ -12,6 +12,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 from mlserver_llm.kernels.batch import BLOCK_SIZE, Batch, logit_rows, packed_tokens
 from mlserver_llm.kernels.kv_cache import LayerCache
+from mlserver_llm.kernels.transfer import upload
 
 _MOST_GATHERED_TOKENS = 1 << 16
 
@@ -77,7 +78,7 @@ class Step:
             return tables[chunks, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
 
         def placed(values: ArrayLike) -> Tensor:
-            return torch.from_numpy(np.asarray(values, dtype=np.int64)).to(device)
+            return upload(torch.from_numpy(np.asarray(values, dtype=np.int64)), device)
 
         self._groups = []
         # Where each chunk's rows begin among the groups' padded results.
