@@ -1,1 +1,1 @@
-"""Kernels: `reference` in plain torch for any device, and `native` (built from `csrc`) for CPUs."""
+"""Kernels: `reference` in plain torch, `native` (built from `csrc`) for CPUs, `triton` for GPUs."""

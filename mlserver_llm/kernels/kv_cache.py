@@ -37,12 +37,12 @@ class CodeTable:
 
     def __init__(self, shape: tuple[int, ...], bits: int, device: torch.device) -> None:
         slots, heads, self._size = shape
-        self._bits, self._middle = bits, 1 << (bits - 1)
+        self.bits, self._middle = bits, 1 << (bits - 1)
         words = -(-self._size * bits // 32)
-        self._words = torch.empty(slots, heads, words, dtype=torch.int32, device=device)
-        self._scales = torch.empty(slots, heads, 1, dtype=torch.bfloat16, device=device)
+        self.words = torch.empty(slots, heads, words, dtype=torch.int32, device=device)
+        self.scales = torch.empty(slots, heads, 1, dtype=torch.bfloat16, device=device)
         self._hadamard = _hadamard(math.gcd(self._size, _LONGEST_HADAMARD)).to(device)
-        self.nbytes = self._words.nbytes + self._scales.nbytes
+        self.nbytes = self.words.nbytes + self.scales.nbytes
 
     def spread(self, x: Tensor) -> Tensor:
         """Shares a few large values among all dimensions. Keeps dot products; its own inverse."""
@@ -55,12 +55,12 @@ class CodeTable:
         peaks = x.gather(2, x.abs().argmax(2, keepdim=True))
         scales = (peaks / -self._middle).bfloat16()
         codes = (x / scales.masked_fill(scales == 0, 1)).round() + self._middle
-        self._words.index_copy_(0, slots, pack(codes.clamp(0, 2 * self._middle - 1), self._bits))
-        self._scales.index_copy_(0, slots, scales)
+        self.words.index_copy_(0, slots, pack(codes.clamp(0, 2 * self._middle - 1), self.bits))
+        self.scales.index_copy_(0, slots, scales)
 
     def read(self, slots: Tensor, dtype: torch.dtype) -> Tensor:
-        codes = unpack(self._words.index_select(0, slots), self._bits, self._size)
-        return codes.to(dtype).sub_(self._middle).mul_(self._scales.index_select(0, slots))
+        codes = unpack(self.words.index_select(0, slots), self.bits, self._size)
+        return codes.to(dtype).sub_(self._middle).mul_(self.scales.index_select(0, slots))
 
 
 def _hadamard(length: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""Linear layers on torch, for any device. Quantized weights stay packed between calls."""
+"""Linear layers on torch tensors, for any device. Quantized weights stay packed between calls."""
 
 import functools
 import logging
@@ -10,6 +10,7 @@ from torch.nn.functional import linear
 
 from mlserver_llm.errors import summarise
 from mlserver_llm.kernels.quantized import QuantizedWeight, Weight, pack, unpack
+from mlserver_llm.kernels.triton import trial
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def prepare(
         return functools.partial(linear, weight=weight.to(device, copy=True), bias=bias)
     weight = weight.copy_to(device)
     order = weight.order
-    multiply = _int4(weight) if _suits_int4_kernel(weight, dtype) else _dequantizing(weight)
+    multiply = _fastest(weight, dtype)
 
     def layer(x: Tensor) -> Tensor:
         y = multiply(x if order is None else x.index_select(1, order))
@@ -37,7 +38,13 @@ def prepare(
     return layer
 
 
-def _dequantizing(weight: QuantizedWeight) -> Multiply:
+def _fastest(weight: QuantizedWeight, dtype: torch.dtype) -> Multiply:
+    if weight.words.is_cuda and trial.multiplies(weight, dtype):
+        from mlserver_llm.kernels.triton.linear import IntegerLinear
+
+        return IntegerLinear(weight)
+    if _suits_int4_kernel(weight, dtype):
+        return _int4(weight)
     return lambda x: linear(x, weight.dequantize(x.dtype))
 
 

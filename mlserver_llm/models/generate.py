@@ -51,6 +51,9 @@ class GenerateModel:
         return comparison.agrees(padded, alone)
 
     def generate(self, prompts: Sequence[Sequence[int]], steps: int, choose: ChooseTokens) -> None:
+        if self._model.device.type == "cuda":
+            # Triton launches on the calling thread's GPU, and a new thread's is the first.
+            torch.cuda.set_device(self._model.device)
         width = max(map(len, prompts))
 
         def padded(rows: Sequence[Sequence[int]], filler: int) -> Tensor:

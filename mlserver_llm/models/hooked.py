@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,9 +15,14 @@ from mlserver_llm.errors import summarise
 from mlserver_llm.kernels.batch import Batch, Chunk
 from mlserver_llm.kernels.kv_cache import CacheLayout, LayerCache
 from mlserver_llm.kernels.reference import Step
+from mlserver_llm.kernels.triton import trial
 from mlserver_llm.models.base import Unsupported
 from mlserver_llm.models.pretrained import rope_depends_on_length, text_config
 from mlserver_llm.models.probe import Comparison, probe_prompts
+
+if TYPE_CHECKING:
+    from mlserver_llm.kernels.triton.attention import Attention
+    from mlserver_llm.kernels.triton.step import TritonStep
 
 _IMPLEMENTATION = "mlserver_llm"
 _BLOCKS_FOR_CHECK = 2
@@ -39,6 +44,8 @@ class HookedModel:
         self._caches: list[LayerCache] = []
         self._layouts: list[CacheLayout] = []
         self._devices: list[torch.device] = []
+        self._kinds: set[_Kind] = set()
+        self._attention: Attention | None = None
 
         original = model.config._attn_implementation
         try:
@@ -53,6 +60,12 @@ class HookedModel:
             dataclasses.replace(layout, kv_cache_dtype=kv_cache_dtype) for layout in self._layouts
         ]
         self.kv_bytes_per_token = sum(layout.bytes_per_token for layout in self._layouts)
+        if self._device.type == "cuda":
+            self._attention = self._triton_attention()
+
+    @property
+    def kernels(self) -> str:
+        return "triton" if self._attention else "torch"
 
     def allocate_cache(self, blocks: int) -> None:
         self._caches = [
@@ -65,7 +78,7 @@ class HookedModel:
 
     @torch.no_grad()
     def _forward(self, batch: Batch) -> tuple[Tensor, list[int | None]]:
-        step = Step(batch, self._device)
+        step = self._step(batch)
         current = _Pass(self, step)
         selection = {"logits_to_keep": step.logit_rows} if self._selects_rows else {}
         token = _current_pass.set(current)
@@ -82,14 +95,31 @@ class HookedModel:
             logits = logits.index_select(0, step.logit_rows)
         return logits.float(), current.windows
 
-    def cache(self, layer: int, key: Tensor, value: Tensor) -> LayerCache:
+    def cache(self, layer: int, key: Tensor, value: Tensor, kind: "_Kind") -> LayerCache:
         """Shapes are learnt from the first pass, since configs state them in too many ways."""
         if layer == len(self._caches):
             layout = CacheLayout(tuple(key.shape[1:]), tuple(value.shape[1:]), value.dtype)
             self._layouts.append(layout)
             self._caches.append(layout.allocate(_BLOCKS_FOR_CHECK, value.device))
             self._devices.append(value.device)
+            self._kinds.add(kind)
         return self._caches[layer]
+
+    def _triton_attention(self) -> "Attention | None":
+        """A step is cut into tiles once, so the layers must be alike."""
+        if len(self._kinds) > 1 or len(set(self._layouts)) > 1:
+            return None
+        [kind], layout = self._kinds, self._layouts[0]
+        if kind.dtypes != (layout.dtype, layout.dtype):
+            return None
+        return trial.attention_for(kind.heads, layout, self._device, kind.softcap, kind.has_sinks)
+
+    def _step(self, batch: Batch) -> "Step | TritonStep":
+        if self._attention is None:
+            return Step(batch, self._device)
+        from mlserver_llm.kernels.triton.step import TritonStep
+
+        return TritonStep.of(self._attention, batch, self._device)
 
     @torch.no_grad()
     def _install_and_check(self) -> None:
@@ -145,10 +175,20 @@ def _configured_windows(config: Any, layers: int) -> list[int | None]:
     return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
+@dataclass(frozen=True)
+class _Kind:
+    """What a layer's attention is compiled for, besides its cache's layout."""
+
+    heads: int
+    dtypes: tuple[torch.dtype, torch.dtype]
+    softcap: float | None
+    has_sinks: bool
+
+
 @dataclass
 class _Pass:
     model: HookedModel
-    step: Step
+    step: "Step | TritonStep"
     windows: list[int | None] = field(default_factory=list)
     """One for each attention call so far, so its length is the next layer's index."""
 
@@ -181,7 +221,8 @@ def _paged_attention(
 
     current = _current_pass.get()
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    cache = current.model.cache(len(current.windows), key, value)
+    kind = _Kind(query.shape[1], (query.dtype, key.dtype), softcap, s_aux is not None)
+    cache = current.model.cache(len(current.windows), key, value, kind)
     current.windows.append(sliding_window or None)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     out = current.step.attend(cache, query, key, value, scale, sliding_window, softcap, s_aux)

@@ -22,12 +22,14 @@ def paged_and_plain_logits(paged, plain):
                 (first, second), ([6, 0, 3, 2], [1, 7, 4]), cuts, strict=True
             )
         ]
-        parts = paged.forward(batch).split([chunk.logits for chunk in batch])
+        parts = paged.forward(batch).cpu().split([chunk.logits for chunk in batch])
         for own, rows in zip(got, parts, strict=True):
             own.append(rows)
     with torch.no_grad():
-        expected = [plain(torch.tensor([ids])).logits[0] for ids in (first, second)]
-    return torch.cat([*got[0], *got[1]]), torch.cat(expected).float()
+        expected = [
+            plain(torch.tensor([ids], device=plain.device)).logits[0] for ids in (first, second)
+        ]
+    return torch.cat([*got[0], *got[1]]), torch.cat(expected).float().cpu()
 
 
 def relative_error(got, expected):

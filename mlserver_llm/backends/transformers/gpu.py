@@ -3,10 +3,16 @@
 import torch
 
 from mlserver_llm.backends.common.limits import GPU_SHARE
-from mlserver_llm.contract import EngineConfig
+from mlserver_llm.contract import EngineConfig, Job, Sampling
+from mlserver_llm.engine.logprobs import sample_with_logprobs
+from mlserver_llm.engine.scheduler import MOST_SCORES_PER_STEP
+from mlserver_llm.engine.sequence import Sequence
+from mlserver_llm.errors import LoadError
+from mlserver_llm.kernels.batch import Chunk, blocks_for
 from mlserver_llm.models.base import PagedModel
 from mlserver_llm.models.tuned.config import DecoderConfig
 from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
+from mlserver_llm.models.tuned.triton_trial import kernels_work
 from mlserver_llm.models.tuned.weights import Weights
 
 STEP_LIMITS = (256, 2048)
@@ -18,13 +24,59 @@ def tuned_decoder(
     config: EngineConfig, decoder: DecoderConfig, weights: Weights, device: torch.device
 ) -> tuple[PagedModel, dict[str, object]]:
     """With what the load's log line should say of it."""
-    return TorchDecoder(decoder, weights, device, config.kv_cache_dtype), {}
+    arguments = decoder, weights, device, config.kv_cache_dtype
+    if not kernels_work(decoder, weights.dtype, device, config.kv_cache_dtype):
+        return TorchDecoder(*arguments), {"kernels": "torch"}
+    from mlserver_llm.models.tuned.triton_decoder import TritonDecoder
+
+    return TritonDecoder(*arguments), {"kernels": "triton"}
 
 
-def cache_bytes(device: torch.device, gpu_memory_utilization: float | None) -> tuple[int, int]:
-    """A KV cache's default size and its largest, with the weights loaded."""
+def working_bytes(
+    model: PagedModel, device: torch.device, seqs: int, budget: int, context: int
+) -> int:
+    """What the largest step takes besides the weights and the cache, found by running it."""
+    model.allocate_cache(1)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_reserved(device)
+    try:
+        _run_largest_step(model, min(seqs, budget), budget, context)
+    except torch.OutOfMemoryError:
+        raise LoadError(
+            f"The weights leave too little GPU memory for a step of {budget} tokens from {seqs} "
+            "requests; lower `max_num_batched_tokens` or `max_num_seqs`, or quantize the model."
+        ) from None
+    # Steps of other shapes leave the allocator with pieces that this one can't use.
+    return (torch.cuda.max_memory_reserved(device) - before) * 5 // 4
+
+
+def cache_bytes(
+    device: torch.device, gpu_memory_utilization: float | None, working: int | None = None
+) -> tuple[int, int]:
+    """A KV cache's default size and its largest, with the weights loaded.
+
+    `working` is kept free for the steps. If it was not measured, it is guessed.
+    """
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     share = int(total * (gpu_memory_utilization or GPU_SHARE)) - torch.cuda.memory_reserved(device)
-    activations = min(2 * _GIB, min(free, share) // 4)
-    return min(free, share) - activations, free - activations
+    if working is None:
+        working = min(2 * _GIB, min(free, share) // 4)
+    # CUDA loads kernels as they are first used, outside torch's count.
+    room = free - _GIB // 4
+    return min(room, share) - working, room - working
+
+
+def _run_largest_step(model: PagedModel, seqs: int, budget: int, context: int) -> None:
+    """Prompts that are scored, and then the costliest sampling. Every token shares one block."""
+    lengths = [min(context, budget - start) for start in range(0, budget, context)]
+    wanted, batch = seqs + MOST_SCORES_PER_STEP, []
+    for length in lengths:
+        batch.append(Chunk([0] * length, 0, [0] * blocks_for(length), min(length, wanted)))
+        wanted -= batch[-1].logits
+    logits = model.forward(batch)
+    logits[:MOST_SCORES_PER_STEP].log_softmax(1)
+    logits = logits[:seqs].clone()
+    sampling = Sampling(1, temperature=1.0, top_p=0.9, logprobs=1)
+    sample_with_logprobs(logits, [Sequence(Job(0, [0], sampling)) for _ in range(len(logits))])

@@ -1,1 +1,1 @@
-"""Our own decoder for the Llama family, on the native kernels or on the torch reference."""
+"""Our own decoder for the Llama family, on CPU kernels, GPU kernels or the torch reference."""

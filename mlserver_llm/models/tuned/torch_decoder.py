@@ -1,4 +1,4 @@
-"""The decoder on the torch reference: for GPUs, and for CPUs without the native kernels."""
+"""The decoder on the torch reference: for any device on which our own kernels can't run."""
 
 from dataclasses import dataclass
 
@@ -70,7 +70,10 @@ class TorchDecoder:
             x = x + layer.output(attended.flatten(1))
             gate_up = layer.gate_up(rms_norm(x, layer.mlp_norm, c.epsilon))
             x = x + layer.down(swiglu(gate_up))
-        x = rms_norm(x.index_select(0, step.logit_rows), self._final_norm, c.epsilon)
+        x = x.index_select(0, step.logit_rows)
+        return self._logits(rms_norm(x, self._final_norm, c.epsilon))
+
+    def _logits(self, x: Tensor) -> Tensor:
         return (self._head(x) if self._head else linear(x, self._embedding)).float()
 
     def _place(self, values: Tensor) -> Tensor:

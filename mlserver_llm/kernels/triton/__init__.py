@@ -1,0 +1,1 @@
+"""The GPU kernels. Only `plan` and `trial` can be imported without Triton."""

@@ -1,0 +1,107 @@
+"""Cuts a batch into the attention kernel's tiles, and packs all its indices into one array.
+
+The kernels learn a step's shape from that array alone, so one CUDA graph serves any batch that
+fits its `Extent`.
+"""
+
+from array import array
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from mlserver_llm.kernels.batch import BLOCK_SIZE, Batch, blocks_for, logit_rows
+
+FIELDS = 6
+"""A tile is its first row, its rows, its first position, its block table's start, a part, and
+the number of parts among which its context is shared. A tile without rows is padding."""
+MOST_PARTS = 64
+_LEAST_KEYS_IN_PART = 128
+_MOST_SHORT_CHUNK = 16
+# Up to here every chunk takes short tiles, which spares small steps the launch for long ones.
+_MOST_SHORT_STEP = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    short: int
+    """Rows in a tile of decodes and the like, which are bound by memory."""
+    long: int
+    """Rows in a tile of a prompt, which is bound by arithmetic."""
+    busy: int
+    """Tiles that it takes to fill the GPU."""
+
+
+@dataclass(frozen=True)
+class Extent:
+    """How many of each the array has room for."""
+
+    rows: int
+    short: int
+    merges: int
+    long: int
+
+    @classmethod
+    def holding(cls, rows: int, tiling: Tiling) -> "Extent":
+        """Room for any batch of up to `rows`."""
+        long = rows // tiling.long + rows // _MOST_SHORT_CHUNK if rows > _MOST_SHORT_STEP else 0
+        return cls(rows, rows + tiling.busy, min(rows, tiling.busy), long)
+
+    @property
+    def sections(self) -> list[int]:
+        # Even, so that each starts on 16 bytes. Triton would compile anew for one that doesn't.
+        rows = self.rows + self.rows % 2
+        return [rows, rows, rows, FIELDS * self.short, FIELDS * self.merges, FIELDS * self.long]
+
+
+class Plan:
+    def __init__(self, batch: Batch, tiling: Tiling) -> None:
+        self._rows = tokens, positions, slots = array("q"), array("q"), array("q")
+        self._tiles = self._short, self._merges, long = array("q"), array("q"), array("q")
+        self._tail = tables = array("q")
+        may_be_long = sum(len(chunk.tokens) for chunk in batch) > _MOST_SHORT_STEP
+        short = []
+        for chunk in batch:
+            row, count, table, blocks = len(tokens), len(chunk.tokens), len(tables), chunk.blocks
+            span = range(chunk.position, chunk.position + count)
+            tokens.extend(chunk.tokens)
+            positions.extend(span)
+            slots.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span])
+            tables.fromlist(list(blocks[: blocks_for(span.stop)]))
+            if may_be_long and count > _MOST_SHORT_CHUNK:
+                # The last tile has the most keys, so it starts first.
+                for at in reversed(range(0, count, tiling.long)):
+                    long.extend((row + at, min(tiling.long, count - at), span[at], table, 0, 1))
+            else:
+                for at in range(0, count, tiling.short):
+                    short.append((row + at, min(tiling.short, count - at), span[at], table))
+        self._share_contexts(short, tiling.busy)
+        wanted = logit_rows(batch)
+        tables.extend(wanted)
+        self.logits = len(wanted)
+        self.extent = Extent(len(tokens), *(len(tiles) // FIELDS for tiles in self._tiles))
+
+    def pack(self, extent: Extent, spare_slot: int = 0) -> Tensor:
+        """The sections, the block tables, and last the rows that need logits.
+
+        Rows of padding write their keys to `spare_slot`.
+        """
+        sizes = extent.sections
+        packed = array("q", bytes(8 * sum(sizes)))
+        padding = array("q", [spare_slot]) * (extent.rows - self.extent.rows)
+        sections = (*self._rows[:2], self._rows[2] + padding, *self._tiles)
+        for start, section in zip(accumulate(sizes, initial=0), sections, strict=False):
+            packed[start : start + len(section)] = section
+        return torch.frombuffer(packed + self._tail, dtype=torch.int64)
+
+    def _share_contexts(self, tiles: list[tuple[int, int, int, int]], busy: int) -> None:
+        """Splits the longest, so that few streams fill the GPU and none holds the others up."""
+        keys = sum(count + position for _, count, position, _ in tiles)
+        most_keys = max(_LEAST_KEYS_IN_PART, -(-keys // busy))
+        for tile in tiles:
+            parts = min(-(-(tile[1] + tile[2]) // most_keys), MOST_PARTS)
+            if parts > 1:
+                self._merges.extend((*tile, len(self._short) // FIELDS, parts))
+            for part in range(parts):
+                self._short.extend((*tile, part, parts))

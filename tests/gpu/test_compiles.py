@@ -1,0 +1,85 @@
+"""Compiles the kernels for GPUs that are not here, through the code that launches them."""
+
+import types
+
+import pytest
+import torch
+
+from mlserver_llm.kernels.batch import Chunk
+from mlserver_llm.kernels.kv_cache import CacheLayout
+from mlserver_llm.models.tuned.config import read_config
+from mlserver_llm.models.tuned.triton_trial import _rowwise_results
+from mlserver_llm.weights.rounding import quantize
+from tests.support.decoders import CPU
+from tests.support.gpu import HAS_GPU, INTERPRETED
+from tests.support.models import tiny_config
+
+triton = pytest.importorskip("triton", reason="needs Triton; run by `make test-triton`")
+pytestmark = pytest.mark.skipif(HAS_GPU or INTERPRETED, reason="for a machine without a GPU")
+LEAST_SHARED_MEMORY = 99 * 1024
+
+
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+def compiled(request, monkeypatch):
+    """The kernels that the test would have launched."""
+    from triton.backends.compiler import GPUTarget
+
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: request.param,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    kernels, run = [], triton.JITFunction.run
+
+    def only_compile(self, *args, **kwargs):
+        kernels.append(run(self, *args, **kwargs | {"warmup": True}))
+
+    monkeypatch.setattr(triton.JITFunction, "run", only_compile)
+    return kernels
+
+
+def assert_they_fit(kernels, names):
+    assert {kernel.name for kernel in kernels} == names
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.target.arch == 90 or kernel.metadata.shared <= LEAST_SHARED_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size", "kv"),
+    [
+        (torch.bfloat16, 128, "auto"),
+        (torch.bfloat16, 128, "k8v4"),
+        (torch.float16, 256, "auto"),
+        (torch.float32, 96, "auto"),
+    ],
+    ids=str,
+)
+def test_attention(compiled, dtype, size, kv):
+    from mlserver_llm.kernels.triton.attention import Attention
+    from mlserver_llm.kernels.triton.step import TritonStep
+
+    layout = CacheLayout((2, size), (2, size), dtype, kv)
+    batch = [Chunk([0] * 70, 0, [0] * 5), Chunk([0], 300, [0] * 19)]
+    q, k = (torch.zeros(71, heads, size, dtype=dtype) for heads in (8, 2))
+    extras = (30.0, torch.zeros(8)) if size == 256 else ()
+    step = TritonStep.of(Attention(8, layout, CPU), batch, CPU)
+    step.attend(layout.allocate(1, CPU), q, k, k, 0.1, None, *extras)
+    assert_they_fit(compiled, {"_attend", "_merge"})
+
+
+def test_norms_and_rope(compiled):
+    config = read_config(tiny_config("qwen3", head_dim=128, hidden_size=4096))
+    list(_rowwise_results(config, torch.bfloat16, CPU))
+    assert_they_fit(compiled, {"_add_and_norm", "_swiglu", "_rotate_and_store"})
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integer_weights(compiled, bits):
+    from mlserver_llm.kernels.triton.linear import IntegerLinear
+
+    layer = IntegerLinear(quantize(torch.randn(256, 4096), bits, torch.bfloat16, CPU))
+    for rows in (1, 40, 300):
+        layer(torch.zeros(rows, 4096, dtype=torch.bfloat16))
+    assert_they_fit(compiled, {"_multiply", "_sum", "_widen"})

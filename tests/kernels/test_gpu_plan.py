@@ -1,0 +1,63 @@
+"""What the GPU path does on the host, which needs neither a GPU nor Triton."""
+
+import random
+import sys
+
+import pytest
+import torch
+
+from mlserver_llm.backends.transformers import gpu
+from mlserver_llm.contract import EngineConfig
+from mlserver_llm.kernels.batch import Chunk, blocks_for, logit_rows
+from mlserver_llm.kernels.triton import trial
+from mlserver_llm.kernels.triton.plan import FIELDS, Extent, Plan, Tiling
+from mlserver_llm.models.tuned.config import read_config
+from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
+from mlserver_llm.models.tuned.weights import Weights
+from tests.support.decoders import CPU, open_source
+from tests.support.models import tiny_config
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_batch_fits_a_graph_of_its_rows_and_each_row_is_in_one_tile(seed):
+    source = random.Random(seed)
+    tiling = source.choice([Tiling(1, 1, 5), Tiling(4, 16, 66), Tiling(16, 64, 528)])
+    batch = []
+    for _ in range(source.choice([1, 3, 40])):
+        count, at = source.choice([1, 1, 5, 16, 17, 65]), source.choice([0, 127, 300, 20_000])
+        batch.append(
+            Chunk([1] * count, at, range(blocks_for(at + count)), source.randint(0, count))
+        )
+    plan = Plan(batch, tiling)
+    rows = plan.extent.rows
+    room = Extent.holding(rows + source.choice([0, 3]), tiling)
+    assert all(a <= b for a, b in zip(plan.extent.sections, room.sections, strict=True))
+
+    packed = plan.pack(room, spare_slot=-1)
+    _, positions, slots, short, merges, long = packed[: sum(room.sections)].split(room.sections)
+    assert slots[: room.rows].tolist() == positions[:rows].tolist() + [-1] * (room.rows - rows)
+    assert packed[len(packed) - plan.logits :].tolist() == logit_rows(batch)
+    short, merges, long = (tiles.view(-1, FIELDS).tolist() for tiles in (short, merges, long))
+    writers = [tile for tile in short + long if tile[-1] == 1] + merges
+    written = [(row + i, at + i) for row, count, at, *_ in writers for i in range(count)]
+    assert sorted(written) == list(enumerate(positions[:rows].tolist()))
+    for *tile, first, parts in merges:
+        assert short[first : first + parts] == [[*tile, part, parts] for part in range(parts)]
+
+
+def test_without_triton_the_reference_runs_with_a_warning(tiny_llama, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "mlserver_llm.kernels.triton.attention", None)
+    trial._warn_once.cache_clear()
+    config = read_config(tiny_config("llama"))
+    weights = Weights(config, open_source(tiny_llama))
+    model, facts = gpu.tuned_decoder(EngineConfig(str(tiny_llama)), config, weights, CPU)
+    assert type(model) is TorchDecoder and facts == {"kernels": "torch"}
+    assert "Triton kernels for attention are not used" in caplog.text
+
+
+@pytest.mark.parametrize("wrong", [1.1, torch.nan])
+def test_one_wrong_row_fails_a_trial(wrong):
+    expected, got = torch.ones(500, 8), torch.ones(500, 8)
+    assert trial.passes("this", lambda: [(got, expected)])
+    got[3, 0] = wrong
+    assert not trial.passes("this", lambda: [(got, expected)])
