@@ -8,7 +8,7 @@ KERNELS := setup.py $(wildcard mlserver_llm/kernels/csrc/*)
 SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
 .PHONY: serve test lint format clean bench bench-constraints bench-formats bench-memory bench-vllm
-.PHONY: test-backend test-evaluators test-install test-quantized test-transformers-4
+.PHONY: test-backend test-evaluators test-install test-quantized test-slow test-transformers-4 soak
 
 serve: $(VENV)/installed
 	$(BIN)/mlserver start settings_examples/quickstart
@@ -29,7 +29,14 @@ format: $(VENV)/installed-dev
 
 test-backend: $(VENV)/installed-dev
 	@test -n "$(SETTINGS)" || { echo "Usage: make test-backend SETTINGS=<path of a model-settings.json>" >&2; exit 2; }
-	MLSERVER_LLM_TEST_SETTINGS="$(SETTINGS)" $(BIN)/pytest tests/backends/test_conformance.py
+	MLSERVER_LLM_TEST_SETTINGS="$(SETTINGS)" $(BIN)/pytest -m "" tests/backends/test_conformance.py
+
+test-slow: $(VENV)/installed-dev
+	$(BIN)/pytest -m slow
+
+soak: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.soak
+	MLSERVER_LLM_TEST_EXAMPLES=500 $(BIN)/pytest tests/server/test_any_request.py
 
 test-transformers-4: $(VENV)/installed-dev $(TRANSFORMERS_4)/made
 	PYTHONPATH="$(CURDIR)/$(TRANSFORMERS_4)" $(BIN)/pytest --disable-plugin-autoload \

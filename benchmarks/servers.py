@@ -10,7 +10,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ class Server:
     url: str
     pid: int | None = None
     ready_seconds: float | None = None
+    metrics_url: str | None = None
 
     def peak_bytes(self) -> int | None:
         """Each process's own peak of resident memory, summed. Known only on Linux."""
@@ -37,9 +38,12 @@ class Server:
 
 
 @contextmanager
-def ours(model_settings: dict[str, Any], backend: str = "transformers") -> Iterator[Server]:
+def ours(
+    model_settings: dict[str, Any], backend: str = "transformers", tuned: bool = True
+) -> Iterator[Server]:
+    """Unless `tuned`, MLServer keeps its own defaults."""
     http, grpc, metrics = free_ports(3)
-    server = {"host": "127.0.0.1", "debug": False, "parallel_workers": 0}
+    server = {"host": "127.0.0.1", **({"debug": False, "parallel_workers": 0} if tuned else {})}
     ports = {"http_port": http, "grpc_port": grpc, "metrics_port": metrics}
     extra = {"backend": backend, "config": {"model_settings": model_settings}}
     settings = {"implementation": "mlserver_llm.LLMRuntime", "parameters": {"extra": extra}}
@@ -49,7 +53,7 @@ def ours(model_settings: dict[str, Any], backend: str = "transformers") -> Itera
         (folder / "model-settings.json").write_text(json.dumps({"name": MODEL_NAME, **settings}))
         command = [str(Path(sys.executable).with_name("mlserver")), "start", "."]
         with _running(command, folder, http, f"/v2/models/{MODEL_NAME}/ready") as started:
-            yield started
+            yield replace(started, metrics_url=f"http://127.0.0.1:{metrics}/metrics")
 
 
 @contextmanager

@@ -47,3 +47,16 @@ def test_a_system_without_proc_cgroups_or_affinity(tmp_path, monkeypatch):
     monkeypatch.delattr(os, "sched_getaffinity", raising=False)
     assert host.usable_cpus(tmp_path) == os.cpu_count()
     assert host.free_memory(tmp_path) > 1 << 20
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "kills"),
+    [
+        ("0::/", {"memory.events": "oom 9\noom_kill 2\noom_group_kill 0"}, 2),
+        ("4:memory:/a", {"memory/a/memory.oom_control": "oom_kill_disable 0\noom_kill 3"}, 3),
+        ("0::/", {"../../../proc/vmstat": "pgfault 5\noom_kill 4"}, 4),
+        ("0::/", {}, 0),
+    ],
+)
+def test_kills_for_memory_are_counted(machine, membership, files, kills):
+    assert host.oom_kills(machine(membership, files)) == kills

@@ -17,7 +17,7 @@ from mlserver_llm.check.report import Report
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
-from mlserver_llm.generation.loading import _load_text
+from mlserver_llm.generation.loading import load_text
 from mlserver_llm.kernels.native.library import choose_isa
 from mlserver_llm.models import pretrained
 from mlserver_llm.settings import Settings
@@ -40,7 +40,7 @@ def check_machine(settings: Settings, report: Report) -> None:
         with report.as_a_load():
             report.facts["server"] = _describe_server(config)
     with report.as_a_load():
-        checkpoint = _load_text(settings).checkpoint
+        checkpoint = load_text(settings).checkpoint
         place = "a folder" if Path(checkpoint.name).is_absolute() else "on the hub"
         report.facts["model"] = f"{checkpoint.name}, {place}, with a tokenizer that loads"
         if config.speculative and config.speculative.model:

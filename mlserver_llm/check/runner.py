@@ -4,6 +4,7 @@ from typing import Any
 
 import transformers
 
+from mlserver_llm.backends.transformers.builder import check_settings_suit_tuned
 from mlserver_llm.contract import EngineConfig
 from mlserver_llm.errors import LoadError
 from mlserver_llm.models.base import Unsupported
@@ -31,14 +32,7 @@ def foresee(
 
 
 def _check_tuned(config: EngineConfig, model_config: Any, plan: Plan, in_safetensors: bool) -> None:
-    obstacles = {
-        "the model is split": config.tensor_parallel_size > 1,
-        f"another library quantizes it, as {plan.description}": plan.name and not plan.is_ours,
-        "it has `load_kwargs` for transformers": plan.load_kwargs,
-    }
-    for obstacle, applies in obstacles.items():
-        if applies:
-            raise Unsupported(obstacle)
+    check_settings_suit_tuned(config, plan)
     read_config(model_config)
     if not in_safetensors:
         raise Unsupported("its weights are in an older format")

@@ -28,7 +28,7 @@ class Text:
 async def load_both_sides(supervisor: Supervisor, settings: Settings) -> tuple[Capabilities, Text]:
     timeout = settings.values.load_timeout_s
     engine = asyncio.ensure_future(supervisor.load())
-    text = asyncio.ensure_future(asyncio.to_thread(_load_text, settings))
+    text = asyncio.ensure_future(asyncio.to_thread(load_text, settings))
     sides: list[asyncio.Future[Any]] = [engine, text]
     try:
         done, late = await asyncio.wait(sides, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION)
@@ -42,7 +42,7 @@ async def load_both_sides(supervisor: Supervisor, settings: Settings) -> tuple[C
     return engine.result(), text.result()
 
 
-def _load_text(settings: Settings) -> Text:
+def load_text(settings: Settings) -> Text:
     config = settings.engine
     checkpoint = source = describing_checkpoint(config)
     if checkpoint.name == config.model:

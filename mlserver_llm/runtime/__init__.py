@@ -3,7 +3,6 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing
-from pathlib import Path
 
 from mlserver import MLModel, ModelSettings
 from mlserver.errors import MLServerError, ModelNotReady
@@ -40,7 +39,7 @@ class LLMRuntime(Routes, MLModel):
     async def load(self) -> bool:
         try:
             hooks.install()
-            await self._instance.load(lambda: _read_settings(self.settings))
+            await self._instance.load(lambda: Settings.from_mlserver(self.settings))
         except LoadError as error:
             logger.error("%s", error)
             raise MLServerError(str(error), 422) from None
@@ -64,22 +63,3 @@ class LLMRuntime(Routes, MLModel):
         if self._instance.generator is None:
             raise ModelNotReady(self.name, self.version)
         return V2(self._instance.generator, self.name, self.version)
-
-
-def _read_settings(settings: ModelSettings) -> Settings:
-    if settings.max_batch_size > 1 and settings.max_batch_time > 0:
-        raise LoadError(
-            "MLServer's adaptive batching would merge conversations; remove `max_batch_size` and "
-            "`max_batch_time`, since this runtime batches by itself."
-        )
-    folder = Path(settings._source).parent if settings._source else Path()
-    parameters = settings.parameters
-    uri = parameters.uri if parameters else None
-    return Settings(
-        extra=(parameters.extra if parameters else None) or {},
-        folder=folder,
-        # MLServer fills in the settings' folder, relative to where it runs and not to that folder.
-        uri=None if uri and Path(uri) == folder else uri,
-        # Seldon's list of keys isn't fully public, so its users' unknown ones only get a warning.
-        strict=not settings.implementation_.startswith("mlserver_llm_local."),
-    )

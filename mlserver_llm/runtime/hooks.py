@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import logging
+import signal
 from typing import Any
 
 import grpc  # type: ignore[import-untyped]
@@ -33,9 +34,9 @@ def _drain_before_stopping(drain_s: float) -> None:
 
     @functools.wraps(stop)
     async def drain_and_stop(server: Any, sig: int | None = None) -> None:
-        loop = asyncio.get_running_loop()
-        deadline = loop.time() + drain_s
-        await instance.retire_all()
+        loop, seconds = asyncio.get_running_loop(), 0 if sig == signal.SIGINT else drain_s
+        deadline = loop.time() + seconds
+        await instance.retire_all(seconds)
         # Other runtimes' requests get the same time. A client that reads nothing gets no more.
         loop.call_at(max(deadline, loop.time()) + _LAST_WORDS_SECONDS, _drop_clients, server)
         await stop(server, sig)
@@ -45,6 +46,6 @@ def _drain_before_stopping(drain_s: float) -> None:
 
 def _drop_clients(server: Any) -> None:
     uvicorn = server._rest_server._server
-    uvicorn.force_exit = True
     for connection in list(uvicorn.server_state.connections):
         connection.transport.abort()
+    asyncio.get_running_loop().call_later(_LAST_WORDS_SECONDS, setattr, uvicorn, "force_exit", True)

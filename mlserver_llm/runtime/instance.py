@@ -31,8 +31,8 @@ def drain_seconds() -> float:
     raise LoadError(f"{_DRAIN_VARIABLE} is {given!r}; set it to a number of seconds.")
 
 
-async def retire_all() -> None:
-    await asyncio.gather(*(instance.retire() for instance in _instances))
+async def retire_all(drain_s: float) -> None:
+    await asyncio.gather(*(instance.retire(drain_s) for instance in _instances))
 
 
 class Instance:
@@ -53,7 +53,7 @@ class Instance:
             await asyncio.wait([loading])
         finally:
             if not self.generator:
-                await self.retire()
+                await self.retire(0)
         if loading.cancelled() or not (loading.exception() or self.generator):
             raise MLServerError("The model was unloaded while it was loading.", 409)
         loading.result()
@@ -61,24 +61,24 @@ class Instance:
             if other.generator:
                 other._is_replaced = True
                 # Not before MLServer has put this one in its place.
-                asyncio.get_running_loop().call_soon(other.retire)
+                asyncio.get_running_loop().call_soon(other.retire, drain_seconds())
 
     async def unload(self) -> None:
-        leaving = [self]
+        leaving, drain_s = [self], drain_seconds() if self.generator else 0
         if self.generator and not self._is_replaced:
             self._is_unloading = True
             leaving += self._namesakes()  # reloads, which would finish with nobody to unload them
-        await asyncio.gather(*(instance.retire() for instance in leaving))
+        await asyncio.gather(*(instance.retire(drain_s) for instance in leaving))
 
-    def retire(self) -> "asyncio.Future[None]":
-        """New requests stop at once. Those that have arrived get a while to finish."""
+    def retire(self, drain_s: float) -> "asyncio.Future[None]":
+        """New requests stop at once. Those that have arrived get that long to finish."""
         if self._retiring is None:
             generator, self.generator = self.generator, None
             if generator:
                 registry.remove(generator)
             if self._loading:
                 self._loading.cancel()
-            self._retiring = asyncio.create_task(self._close(generator))
+            self._retiring = asyncio.create_task(self._close(generator, drain_s))
         return asyncio.shield(self._retiring)
 
     async def _load(self, read_settings: Callable[[], Settings]) -> None:
@@ -86,12 +86,12 @@ class Instance:
         self.generator = await Generator.load(settings, *self._key)
         registry.add(*self._key, self.generator)
 
-    async def _close(self, generator: Generator | None) -> None:
+    async def _close(self, generator: Generator | None, drain_s: float) -> None:
         try:
             if self._loading:
                 await asyncio.wait([self._loading])
             if generator:
-                await generator.close(drain_seconds())
+                await generator.close(drain_s)
         finally:
             if self in _instances:
                 _instances.remove(self)

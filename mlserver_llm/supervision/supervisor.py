@@ -22,7 +22,7 @@ logger = logging.getLogger("mlserver.llm")
 _BACKOFF_SECONDS = (0, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120)
 _SETTLED_SECONDS = 10
 _TRIES_WHILE_READY = 5
-_LEAST_PATIENCE_SECONDS = 60
+_LEAST_PATIENCE_S, _MOST_PATIENCE_S = 60, 1800
 _PROBE = Job(0, [0], Sampling(max_tokens=1))
 _UNLOADED = "The model was unloaded."
 
@@ -48,7 +48,7 @@ class Supervisor:
         self._refusal: str | None = None
         # Half, so that requests have time left to finish. A remote server may keep them queued.
         share = 1 if config.backend == "remote" else 0.5
-        self._patience_s = max(_LEAST_PATIENCE_SECONDS, timeouts.request_s * share)
+        self._patience_s = min(max(timeouts.request_s * share, _LEAST_PATIENCE_S), _MOST_PATIENCE_S)
 
     @property
     def open_jobs(self) -> int:

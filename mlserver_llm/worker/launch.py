@@ -74,7 +74,8 @@ def end_worker() -> NoReturn:
 
 def reap(worker: "subprocess.Popen[bytes]", grace: float) -> int:
     """Also after a worker that has gone, since its ranks and its engine's processes may not."""
-    with contextlib.suppress(subprocess.TimeoutExpired):
+    with contextlib.suppress(subprocess.TimeoutExpired, ProcessLookupError, PermissionError):
+        os.killpg(worker.pid, signal.SIGCONT)  # a stopped one could not go in good order
         worker.wait(grace)
     deadline = time.monotonic() + _TIDYING_SECONDS
     with contextlib.suppress(ProcessLookupError, PermissionError):

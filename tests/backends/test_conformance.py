@@ -265,8 +265,8 @@ def test_concurrent_requests_do_not_mix(client):
         assert list(pool.map(ask, range(len(prompts)))) == alone
 
 
-def open_stream(stack, http, prompt, tokens):
-    body = completion(prompt, max_tokens=tokens, **GREEDY)
+def open_stream(stack, http, prompt, tokens, **options):
+    body = completion(prompt, max_tokens=tokens, **GREEDY, **options)
     response = stack.enter_context(http.stream("POST", "/v2/models/m/infer_stream", json=body))
     chunks = read_events(response)
     first = next(chunks)
@@ -302,6 +302,39 @@ def test_an_engines_error_reaches_only_its_request(client):
     assert "private detail" not in failure.text
     assert client.server.is_ready("m")
     assert expected.startswith(client.text())
+
+
+def test_the_metrics_agree_with_the_usage(client):
+    before, usage = client.server.metrics("m"), client.complete(max_tokens=7)
+    after = client.server.metrics("m")
+    expected = {
+        "prompt_tokens_total": usage["prompt_tokens"],
+        "generated_tokens_total": 7,
+        "cached_tokens_total": usage["prompt_tokens_details"]["cached_tokens"],
+        "requests_total:length": 1,
+        "time_to_first_token_seconds_count": 1,
+        "queue_time_seconds_count": 1,
+    }
+    assert {name: after[name] - before[name] for name in expected} == expected
+    assert after["inter_token_latency_seconds_count"] > before["inter_token_latency_seconds_count"]
+    assert after["requests_running"] == after["requests_waiting"] == 0
+
+
+@pytest.mark.slow
+def test_streams_outlive_their_engine(client):
+    count = 400 if client.subject.is_wired else 60
+    letters = {"response_format": {"type": "regex", "regex": "[a-z ,]{200}!"}}
+    asked = [{}, letters] if client.post(**letters).is_success else [{}]
+    expected = [client.text(max_tokens=count, **options) for options in asked]
+    restarts = client.server.metrics("m")["engine_restarts_total"]
+    for options, text in zip(asked, expected, strict=True):
+        with ExitStack() as stack:
+            first, chunks = open_stream(stack, client.server.http, PROMPT, count, **options)
+            client.server.workers()[0].kill()
+            assert "".join(output(chunk, "text")[0] for chunk in (first, *chunks)) == text
+        assert client.server.is_ready("m")
+        assert expected[0].startswith(client.text())
+    assert client.server.metrics("m")["engine_restarts_total"] == restarts + len(asked)
 
 
 def test_an_unload_ends_streams_and_leaves_no_process(client):

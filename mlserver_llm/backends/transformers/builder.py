@@ -28,7 +28,7 @@ from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.weights import Weights
 from mlserver_llm.weights import libraries
 from mlserver_llm.weights.files import TensorFiles
-from mlserver_llm.weights.plan import make_plan
+from mlserver_llm.weights.plan import Plan, make_plan
 from mlserver_llm.weights.source import WeightSource
 
 logger = logging.getLogger(__name__)
@@ -42,6 +42,15 @@ def build(config: EngineConfig, ranks: Ranks | None = None) -> Engine:
     builder = Builder(config, ranks)
     runners = {"tuned": builder.tuned, "hooked": builder.hooked, "generate": builder.generate}
     return builder.first_of(runners)
+
+
+def check_settings_suit_tuned(config: EngineConfig, plan: Plan) -> None:
+    if config.tensor_parallel_size > 1:
+        raise Unsupported("`tensor_parallel_size` splits the model")
+    if plan.name and not plan.is_ours:
+        raise Unsupported(f"it is quantized as {plan.description}")
+    if plan.load_kwargs:
+        raise Unsupported(f"`load_kwargs` has {', '.join(plan.load_kwargs)}")
 
 
 class Builder:
@@ -64,8 +73,9 @@ class Builder:
         # Checked before the weights are fetched, unless `load_kwargs` may yet change the config.
         if not plan.load_kwargs:
             self._context()
-        files = TensorFiles(config.model, self._checkpoint.fetch_weights())
+        paths = self._checkpoint.fetch_weights()
         self._move_in()
+        files = TensorFiles(config.model, paths)
         if plan.is_ours and not files.shapes:
             raise LoadError(
                 f"Model {config.model!r} has no model.safetensors, which {plan.description} "
@@ -105,13 +115,8 @@ class Builder:
         )
 
     def tuned(self) -> Engine:
-        plan, kv_cache_dtype = self._plan, self._config.kv_cache_dtype
-        if self._config.tensor_parallel_size > 1:
-            raise Unsupported("`tensor_parallel_size` splits the model")
-        if plan.name and not plan.is_ours:
-            raise Unsupported(f"it is quantized as {plan.description}")
-        if plan.load_kwargs:
-            raise Unsupported(f"`load_kwargs` has {', '.join(plan.load_kwargs)}")
+        kv_cache_dtype = self._config.kv_cache_dtype
+        check_settings_suit_tuned(self._config, self._plan)
         decoder = read_config(self._model_config)
         weights = Weights(decoder, self._source)
         if self._device.type == "cuda":

@@ -1,0 +1,1 @@
+"""A real server under crashes and crowds: `make soak`."""
