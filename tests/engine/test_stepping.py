@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mlserver_llm.contract import Job, Sampling
+from mlserver_llm.engine.sequence import Sequence
 from tests.support.engines import build, job, run, run_events
 from tests.support.models import ISAS, SMOL, random_ids, save_tiny, tiny_config
 
@@ -104,6 +105,33 @@ def test_a_failed_step_fails_its_jobs_and_leaves_nothing_false_in_the_cache(
     assert "ZeroDivisionError" in event.error
     assert engine.runner.store.available == 256 // 16
     assert run(engine, [one]) == run(build(tiny_llama)[0], [one])
+
+
+@pytest.mark.parametrize("runner", ["tuned", "generate"])
+def test_a_fault_that_spoils_the_gpu_ends_the_engine(tiny_llama, monkeypatch, runner):
+    def refuse(*_):
+        raise RuntimeError("CUDA error")
+
+    engine, _ = build(tiny_llama, runner=runner)
+    monkeypatch.setattr(Sequence, "append", refuse)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "synchronize", refuse)
+    with pytest.raises(RuntimeError, match="CUDA error"):
+        run_events(engine, [job(0, [5])])
+
+
+def test_a_long_prompt_holds_up_no_stream_and_the_urgent_start_next(tiny_llama):
+    engine, _ = build(tiny_llama, max_num_batched_tokens=16)
+    engine.submit(job(0, [4], 100))
+    engine.step()
+    engine.submit(job(1, random_ids(200), 1))
+    steps = [engine.step()]
+    engine.submit(job(2, random_ids(30, 1), 1))
+    engine.submit(dataclasses.replace(job(3, random_ids(30, 2), 1), priority=-1))
+    assert engine.report().waiting == 2
+    steps += [engine.step() for _ in range(20)]
+    assert all(events[0].job == 0 for events in steps)
+    assert [event.job for events in steps for event in events[1:]] == [1, 3, 2]
 
 
 @pytest.mark.parametrize("budget", [16, 256])

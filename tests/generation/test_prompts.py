@@ -221,3 +221,22 @@ def test_earlier_calls_reach_any_template_when_no_tools_are_offered(encode, show
 def test_a_template_that_reads_only_lists_of_parts_loses_no_text(encode):
     tokenizer = with_template("{% for part in messages[0].content %}{{ part.text }}{% endfor %}!")
     assert tokenizer.decode(encode(tokenizer, user("Well?"))) == "Well?!"
+
+
+def test_only_the_head_of_a_far_too_long_prompt_is_tokenised(tokenizers, encode, monkeypatch):
+    smol, lengths = tokenizers["smol"], []
+    whole = smol.encode
+    monkeypatch.setattr(
+        smol, "encode", lambda text, *a: lengths.append(len(text)) or whole(text, *a)
+    )
+    with pytest.raises(InvalidRequest, match="tokens in the first 65536 of its 300000 characters"):
+        encode(smol, "word " * 60_000)
+    assert max(lengths) == 65536
+    long_tokens = " " * 140_000
+    assert encode(smol, long_tokens) == whole(long_tokens)
+
+
+def test_a_prompt_has_a_limit_in_bytes_whatever_the_context(tokenizers, tmp_path):
+    prompter = Prompter(tokenizers["smol"], Settings({}, tmp_path))
+    with pytest.raises(InvalidRequest, match="16 MiB"):
+        prompter.encode(Request("😀" * (5 << 20), Options()), 10_000_000)
