@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
+from http.client import HTTPConnection
 
 import httpx
 import psutil
@@ -88,10 +89,14 @@ def test_the_autoscaler_counts_running_and_waiting_requests_once(watched):
     server, values = watched
     [scaler] = of_kind("ScaledObject", "autoscaling")
     query = scaler["spec"]["triggers"][0]["metadata"]["query"].replace("[1m]", "[2s]")
+    body = json.dumps(chat("Go on.", max_tokens=8000, ignore_eos=True))
     with ExitStack() as streams:
         for _ in range(5):
-            body = chat("Go on.", max_tokens=8000, ignore_eos=True)
-            streams.enter_context(server.open_stream("scaled_1", body))
+            # httpx would wait for the headers, which come only with the first token.
+            connection = HTTPConnection(server.url.removeprefix("http://"))
+            streams.callback(connection.close)
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST", "/v2/models/scaled_1/infer_stream", body, headers)
         wait_until(lambda: values(query) == [5], 60)
         assert values("mlserver_llm_requests_waiting") == [3, 3]
     wait_until(lambda: values(query) == [0], 60)
