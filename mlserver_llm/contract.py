@@ -196,6 +196,8 @@ class Claim:
     """On each of them; 0 if that is not known."""
     threads: int = 0
     """The most that it computes with."""
+    yields_threads: bool = True
+    """Whether it can make do with fewer for a while."""
 
 
 @dataclass(frozen=True)
@@ -206,6 +208,8 @@ class Grant:
     """Host memory that looks free, but that other models' caches will take as they fill."""
     loads: int = 1
     """How many models are being loaded, with this one."""
+    cache_bytes: int = 0
+    """At a restart, the size of its cache before, which has been kept for it."""
 
 
 class Guide(Protocol):

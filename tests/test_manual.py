@@ -81,6 +81,6 @@ def test_converting(tmp_path):
     shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("weights"))
     [convert] = commands("docs/quantization.md", "mlserver-llm convert")
     run(convert, tmp_path)
-    with serving(tmp_path / folder, tmp_path, ["chat"]) as server:
+    with serving(tmp_path / folder, tmp_path, ["converted"]) as server:
         question = chat("What is the capital of France?", max_tokens=12)
-        assert "Paris" in output(server.infer("chat", question))[0]
+        assert "Paris" in output(server.infer("converted", question))[0]

@@ -33,6 +33,7 @@ class Generator:
         self.loaded_at = int(time.time())
         self._engine = engine
         self._max_queue = settings.values.max_queue
+        self._timeout_s = settings.values.request_timeout_s
         self._visits: Counter[Visit] = Counter()  # with the places held for rows yet to begin
         self._held = 0
         self._all_gone = asyncio.Event()
@@ -40,13 +41,11 @@ class Generator:
         self._runner = Runner(engine, text.tokenizer)
 
     @classmethod
-    async def load(
-        cls, settings: Settings, name: str | None = None, version: str | None = None
-    ) -> "Generator":
+    async def load(cls, settings: Settings, name: str | None = None) -> "Generator":
         values = settings.values
         configured = read_configured(values.default_generate_kwargs)
         timeouts = Timeouts(values.request_timeout_s, values.load_timeout_s)
-        tenant = Tenant(name or settings.engine.model, version)
+        tenant = Tenant(name or settings.engine.model)
         engine = Supervisor(settings.engine, timeouts, tenant)
         try:
             capabilities, text = await load_both_sides(engine, settings)
@@ -71,13 +70,17 @@ class Generator:
 
         def work() -> list[Prepared]:
             read = requests() if callable(requests) else requests
-            self._check_count(sum(request.options.n or 1 for request in read))
+            self._check_count(rows := sum(request.options.n or 1 for request in read))
+            self._check_room(rows - 1)
             return [row for one in read for row in self._preparer.prepare(one, streamed, visit)]
 
         try:
             # Places are held at once, or a burst would be read and tokenised only to be refused.
             self._hold(visit, 1)
-            rows = await grammar_lane.run(work)
+            try:
+                rows = await asyncio.wait_for(grammar_lane.run(work), self._timeout_s)
+            except asyncio.TimeoutError:
+                raise self._engine.timed_out() from None
             self._hold(visit, sum(row.places for row in rows) - 1)
         except BaseException as error:
             visit.break_off(error)
@@ -121,9 +124,11 @@ class Generator:
             self._check_room(places)
         self._visits[visit] += places
         self._held += places
+        self._engine.meter.show_preparing(self._held)
 
     def _see_off(self, visit: Visit) -> None:
-        self._held -= self._visits.pop(visit)
+        self._hold(visit, -self._visits[visit])
+        del self._visits[visit]
         if not self._visits:
             self._all_gone.set()
 

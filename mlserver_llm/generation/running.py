@@ -28,22 +28,21 @@ class Runner:
 
     def run(self, prepared: Prepared) -> Deltas:
         """Closing it cancels the work."""
-        deadline = self._engine.deadline()
         if prepared.opening:
-            return self._in_two_parts(prepared, prepared.opening, deadline)
-        return self._at_once(prepared, deadline)
+            return self._in_two_parts(prepared, prepared.opening)
+        return self._at_once(prepared)
 
-    async def _at_once(self, prepared: Prepared, deadline: float) -> Deltas:
+    async def _at_once(self, prepared: Prepared) -> Deltas:
         markers = self._tokenizer.special(prepared.reading.markers if prepared.reading else ())
         job = replace(prepared.job, markers=list(markers.values()))
         reply = self._reply(prepared, frozenset(markers))
         if job.sampling.max_tokens == 0 and not job.sampling.prompt_logprobs:
             delta = reply.extend([Event(job.id, finish_reason="length")])  # only an echo
         elif prepared.beams:
-            ask = partial(self._next_logprobs, deadline=deadline, visit=prepared.visit)
+            ask = partial(self._next_logprobs, visit=prepared.visit)
             delta = reply.extend([await prepared.beams.result(prepared.choice, ask)])
         else:
-            async with aclosing(self._engine.run(job, deadline, prepared.visit)) as progress:
+            async with aclosing(self._engine.run(job, prepared.visit)) as progress:
                 async for events in progress:
                     delta = reply.extend(events)
                     if delta.finish:
@@ -56,12 +55,12 @@ class Runner:
         # After the close, so that a stop string frees the engine without waiting for the client.
         yield delta
 
-    async def _in_two_parts(self, prepared: Prepared, opening: Reading, deadline: float) -> Deltas:
+    async def _in_two_parts(self, prepared: Prepared, opening: Reading) -> Deltas:
         """Lets the model reason or call freely, and constrains it from where its answer begins."""
         job = replace(prepared.job, constraint=None)
         free = replace(prepared, job=job, stops=[], reading=opening)
         reasoning, called, held = "", False, Delta("")
-        async with aclosing(self._at_once(free, deadline)) as deltas:
+        async with aclosing(self._at_once(free)) as deltas:
             async for delta in deltas:
                 reasoning += delta.reasoning
                 called = called or bool(delta.calls)
@@ -79,7 +78,7 @@ class Runner:
             return
         if not held.is_empty:
             yield replace(held, finish=None)
-        async with aclosing(self._at_once(answer, deadline)) as deltas:
+        async with aclosing(self._at_once(answer)) as deltas:
             async for delta in deltas:
                 yield replace(delta, finish=_total(first, delta.finish)) if delta.finish else delta
 
@@ -95,8 +94,8 @@ class Runner:
         job = replace(job, prompt=prompt, sampling=replace(job.sampling, max_tokens=left))
         return replace(prepared, job=job) if left > 0 else None
 
-    async def _next_logprobs(self, job: Job, deadline: float, visit: Visit) -> tuple[Logprob, int]:
-        async with aclosing(self._engine.run(job, deadline, visit)) as progress:
+    async def _next_logprobs(self, job: Job, visit: Visit) -> tuple[Logprob, int]:
+        async with aclosing(self._engine.run(job, visit)) as progress:
             events = [event async for some in progress for event in some]
         [entry] = [entry for event in events for entry in event.logprobs]
         return entry, max(event.cached_tokens for event in events)

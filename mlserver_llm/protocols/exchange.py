@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
@@ -107,21 +107,20 @@ async def answer(http: HttpRequest, shape: type[Call], **from_url: Any) -> Respo
     try:
         keys.check(http.headers)
         call = await asyncio.to_thread(read_call, shape, await read_body(http))
-        call = call.model_copy(update=from_url)
-        # Nothing is awaited between these two, so a model that is being replaced waits for it.
-        name, generator = registry.find(call.model)
-        rows = await generator.prepare(
-            partial(call.requests, generator), call.streamed, call.identity
-        )
-        if call.streamed:
-            return _stream(call, name, generator, rows)
-        replies = await _collect_unless_left(generator, rows, http)
+        return await _unless_left(_serve(call.model_copy(update=from_url)), http)
     except ClientDisconnect:
-        replies = None
+        return Response(status_code=_CLIENT_LEFT)
     except Exception as error:
         return refuse(shape, error)
-    if replies is None:
-        return Response(status_code=_CLIENT_LEFT)
+
+
+async def _serve(call: Call) -> Response:
+    # Nothing is awaited between these two, so a model that is being replaced waits for the call.
+    name, generator = registry.find(call.model)
+    rows = await generator.prepare(partial(call.requests, generator), call.streamed, call.identity)
+    if call.streamed:
+        return _stream(call, name, generator, rows)
+    replies = await collect_rows(generator, rows)
     if any(reply.tokens for reply in replies):
         # Logprobs can run to megabytes, and other streams must not wait for them.
         return await asyncio.to_thread(lambda: respond(call.whole(name, replies)))
@@ -137,17 +136,17 @@ def refuse(shape: type[Call], error: Exception) -> Response:
     return respond(shape.error(failure), failure.status)
 
 
-async def _collect_unless_left(
-    generator: Generator, rows: list[Prepared], http: HttpRequest
-) -> list[Delta] | None:
-    replies = asyncio.ensure_future(collect_rows(generator, rows))
+async def _unless_left(work: Awaitable[Response], http: HttpRequest) -> Response:
+    response = asyncio.ensure_future(work)
     # The body has been read, so the only message left is the disconnect.
     left = asyncio.ensure_future(http.receive())
     try:
-        await asyncio.wait([replies, left], return_when=asyncio.FIRST_COMPLETED)
-        return replies.result() if replies.done() else None
+        await asyncio.wait([response, left], return_when=asyncio.FIRST_COMPLETED)
+        if not response.done():
+            raise ClientDisconnect
+        return response.result()
     finally:
-        replies.cancel()
+        response.cancel()
         left.cancel()
 
 

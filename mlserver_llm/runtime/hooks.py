@@ -30,16 +30,18 @@ def install() -> None:
 
 def _drain_before_stopping(drain_s: float) -> None:
     """MLServer would cut gRPC calls after 5 seconds, and wait for HTTP ones for ever."""
-    stop = MLServer.stop
+    stop, one_at_a_time = MLServer.stop, asyncio.Lock()
 
     @functools.wraps(stop)
     async def drain_and_stop(server: Any, sig: int | None = None) -> None:
         loop, seconds = asyncio.get_running_loop(), 0 if sig == signal.SIGINT else drain_s
         deadline = loop.time() + seconds
-        await instance.retire_all(seconds)
-        # Other runtimes' requests get the same time. A client that reads nothing gets no more.
-        loop.call_at(max(deadline, loop.time()) + _LAST_WORDS_SECONDS, _drop_clients, server)
-        await stop(server, sig)
+        # Each uvicorn server raises the signal again, and two stops at once break MLServer's pool.
+        async with one_at_a_time:
+            await instance.retire_all(seconds)
+            # Other runtimes' requests get the same time. A client that reads nothing gets no more.
+            loop.call_at(max(deadline, loop.time()) + _LAST_WORDS_SECONDS, _drop_clients, server)
+            await stop(server, sig)
 
     MLServer.stop = drain_and_stop
 

@@ -6,6 +6,7 @@ MLServer does not order its loads and unloads, and loses track of a model when t
 import asyncio
 import math
 import os
+import threading
 from collections.abc import Callable
 
 from mlserver.errors import MLServerError
@@ -19,6 +20,7 @@ _DRAIN_VARIABLE = "MLSERVER_LLM_DRAIN_S"
 _DEFAULT_DRAIN_SECONDS = 25  # within Kubernetes' default grace period
 
 _instances: list["Instance"] = []
+_stopping = threading.Event()
 
 
 def drain_seconds() -> float:
@@ -32,6 +34,8 @@ def drain_seconds() -> float:
 
 
 async def retire_all(drain_s: float) -> None:
+    """For good."""
+    _stopping.set()
     await asyncio.gather(*(instance.retire(drain_s) for instance in _instances))
 
 
@@ -44,11 +48,15 @@ class Instance:
         self._is_unloading = self._is_replaced = False
 
     async def load(self, read_settings: Callable[[], Settings]) -> None:
-        if any(other._is_unloading for other in self._namesakes()):
+        if _stopping.is_set():
+            raise MLServerError("The server is stopping.", 409)
+        # Of any version, since MLServer forgets them all when the unload ends.
+        if any(other._is_unloading and other._key[0] == self._key[0] for other in _instances):
             raise MLServerError("The model is being unloaded; load it when that is done.", 409)
+        earlier = [other._loading for other in self._namesakes() if other._loading]
         _instances.append(self)
         # A task, so that an unload can stop it.
-        self._loading = loading = asyncio.create_task(self._load(read_settings))
+        self._loading = loading = asyncio.create_task(self._load(read_settings, earlier))
         try:
             await asyncio.wait([loading])
         finally:
@@ -64,10 +72,11 @@ class Instance:
                 asyncio.get_running_loop().call_soon(other.retire, drain_seconds())
 
     async def unload(self) -> None:
-        leaving, drain_s = [self], drain_seconds() if self.generator else 0
-        if self.generator and not self._is_replaced:
+        leaving = [self]
+        if self._loading and not (self._retiring or self._is_replaced):  # so a client asks for it
             self._is_unloading = True
             leaving += self._namesakes()  # reloads, which would finish with nobody to unload them
+        drain_s = drain_seconds() if self._loading else 0
         await asyncio.gather(*(instance.retire(drain_s) for instance in leaving))
 
     def retire(self, drain_s: float) -> "asyncio.Future[None]":
@@ -81,9 +90,13 @@ class Instance:
             self._retiring = asyncio.create_task(self._close(generator, drain_s))
         return asyncio.shield(self._retiring)
 
-    async def _load(self, read_settings: Callable[[], Settings]) -> None:
+    async def _load(
+        self, read_settings: Callable[[], Settings], earlier: list["asyncio.Task[None]"]
+    ) -> None:
+        if earlier:  # or one that this overtook would, as it failed, make MLServer forget this one
+            await asyncio.wait(earlier)
         settings = await asyncio.to_thread(read_settings)
-        self.generator = await Generator.load(settings, *self._key)
+        self.generator = await Generator.load(settings, self._key[0])
         registry.add(*self._key, self.generator)
 
     async def _close(self, generator: Generator | None, drain_s: float) -> None:

@@ -71,7 +71,8 @@ class Meter:
     def __init__(self, name: str) -> None:
         self._labels = name, base_name(name)
         self._series = functools.cache(self._find_series)
-        self._shown: tuple[int, int, float | None] | None = None
+        self._preparing = self._running = self._waiting = 0
+        self._kv_usage: float | None = None
         self._peers = _meters.setdefault(name, [])
         self._peers.append(self)
         # A series that first appears at 1 shows no increase.
@@ -84,7 +85,7 @@ class Meter:
         self.first_token = self._series("time_to_first_token_seconds")
         self.between_tokens = self._series("inter_token_latency_seconds")
         self.duration = self._series("request_duration_seconds")
-        self.show(0, 0, None)
+        self._publish()
 
     def preempted(self, count: int) -> None:
         series = self._series("preemptions")  # which appears once an engine tells
@@ -92,19 +93,28 @@ class Meter:
             series.inc(count)
 
     def show(self, running: int, waiting: int, kv_usage: float | None) -> None:
-        if self._shown == (running, waiting, kv_usage):
-            return
-        self._shown = running, waiting, kv_usage
-        shown = [peer._shown for peer in self._peers if peer._shown]
-        self._series("requests_running").set(sum(one[0] for one in shown))
-        self._series("requests_waiting").set(sum(one[1] for one in shown))
-        if usages := [one[2] for one in shown if one[2] is not None]:
-            self._series("kv_cache_usage_ratio").set(max(usages))
+        if (running, waiting, kv_usage) != (self._running, self._waiting, self._kv_usage):
+            self._running, self._waiting, self._kv_usage = running, waiting, kv_usage
+            self._publish()
+
+    def show_preparing(self, count: int) -> None:
+        """They hold places in the queue, so they count as waiting."""
+        self._preparing = count
+        self._publish()
 
     def close(self) -> None:
         if self in self._peers:
-            self.show(0, 0, self._shown[2] and 0.0 if self._shown else None)
+            self._preparing = self._running = self._waiting = 0
+            self._kv_usage = self._kv_usage and 0.0
+            self._publish()
             self._peers.remove(self)
+
+    def _publish(self) -> None:
+        peers = self._peers
+        self._series("requests_running").set(sum(peer._running for peer in peers))
+        self._series("requests_waiting").set(sum(peer._waiting + peer._preparing for peer in peers))
+        if usages := [peer._kv_usage for peer in peers if peer._kv_usage is not None]:
+            self._series("kv_cache_usage_ratio").set(max(usages))
 
     def _find_series(self, name: str, *more: str) -> Any:
         return _instruments()[name].labels(*self._labels, *more)

@@ -18,6 +18,10 @@ class Record:
         self._arrived = time.monotonic()
         self._began: dict[str, float] = {}
 
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self._arrived
+
     def start(self, queued_s: float, now: float) -> None:
         """At each job's first token. Only the request's very first counts."""
         if not self._began:
@@ -32,7 +36,7 @@ class Record:
             self._meter.between_tokens.observe(since_last_s / tokens)
 
     def close(self, outcome: str) -> None:
-        meter, total_s = self._meter, time.monotonic() - self._arrived
+        meter, total_s = self._meter, self.age_s
         meter.outcomes[outcome].inc()
         if self._began or outcome == "length":  # a prompt that is only scored gains no token
             meter.prompt_tokens.inc(self.prompt_tokens)

@@ -1,9 +1,10 @@
 """Runs a model's jobs on its engine, and starts the engine again whenever it dies."""
 
 import asyncio
+import contextlib
 import logging
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -65,8 +66,8 @@ class Supervisor:
 
     async def load(self) -> Capabilities:
         self._worker = worker = Worker(self._config)
-        async with self._tenant.loading(worker) as take_turn:
-            await worker.start(take_turn)
+        with self._watching(worker, lambda: True):
+            await self._start(worker)
         self.capabilities = worker.capabilities
         return self.capabilities
 
@@ -76,17 +77,12 @@ class Supervisor:
         self._jobs.encode = encode
         self._keeper = asyncio.create_task(self._keep_alive(self._worker))
 
-    def deadline(self) -> float:
-        """For a request that begins now, and for each of its jobs."""
-        return self._loop.time() + self._timeouts.request_s
-
-    async def run(
-        self, job: Job, deadline: float, record: Record
-    ) -> AsyncGenerator[list[Event], None]:
+    async def run(self, job: Job, record: Record) -> AsyncGenerator[list[Event], None]:
         """Yields all the events since the last read. Closing it cancels the job."""
         self.check_running()
         ticket = Ticket(job, record)
-        timer = self._loop.call_at(deadline, self._time_out, ticket)
+        left_s = self._timeouts.request_s - record.age_s
+        timer = self._loop.call_later(left_s, lambda: self._jobs.abandon(ticket, self.timed_out()))
         self._jobs.add(ticket)
         self._tenant.set_busy(True)
         try:
@@ -103,21 +99,21 @@ class Supervisor:
             self._tenant.set_busy(bool(self._jobs.tickets))
 
     async def close(self) -> None:
+        # More than once, since before Python 3.12 `wait_for` can lose a cancel.
+        while self._keeper and self._keeper.cancel():
+            await asyncio.wait([self._keeper], timeout=0.1)
         self._refusal = _UNLOADED
         self._jobs.fail_all(_UNLOADED)
-        if self._keeper:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
         if self._worker:
             await self._worker.close()
         self._tenant.leave()
         self.meter.close()
 
-    def _time_out(self, ticket: Ticket) -> None:
+    def timed_out(self) -> TimedOut:
         message = f"The request exceeded `request_timeout_s` ({self._timeouts.request_s:g})."
         if self._down_for:
             message += f" The engine is restarting. {self._down_for}"
-        self._jobs.abandon(ticket, TimedOut(message))
+        return TimedOut(message)
 
     def _on_step(self, events: list[Event], report: Report) -> None:
         self._jobs.deliver(events, report)
@@ -127,11 +123,8 @@ class Supervisor:
         while True:
             began, worker.on_step = time.monotonic(), self._on_step
             self._jobs.attach(worker)
-            dog = watchdog.start(worker, lambda: bool(self._jobs.submitted), self._patience_s)
-            try:
+            with self._watching(worker, lambda: bool(self._jobs.submitted)):
                 await worker.ended.wait()
-            finally:
-                dog.cancel()
             self._jobs.detach()
             self._down_for = cause = await worker.close()
             logger.error("%s It is being restarted; open requests: %d.", cause, self.open_jobs)
@@ -148,7 +141,7 @@ class Supervisor:
         tries = 0
         while True:
             # Clients that kill it again and again must not keep the others waiting for long.
-            most = len(_BACKOFF_SECONDS) - 1 if self._refusal else _TRIES_WHILE_READY
+            most = len(_BACKOFF_SECONDS) - 1 if self._refusal else _TRIES_WHILE_READY - 1
             await asyncio.sleep(_BACKOFF_SECONDS[min(self._setbacks, most)])
             self._setbacks, tries = min(self._setbacks, most) + 1, tries + 1
             self._worker = worker = Worker(self._config)
@@ -173,17 +166,28 @@ class Supervisor:
                 answered.set()
 
         answered, worker.on_step = asyncio.Event(), end_probe
-        dog = watchdog.start(worker, lambda: True, self._patience_s)
-        waits = [asyncio.ensure_future(event.wait()) for event in (answered, worker.ended)]
-        try:
-            async with self._tenant.loading(worker) as take_turn:
-                await worker.start(take_turn)
+        with self._watching(worker, lambda: True):
+            await self._start(worker)
             if worker.capabilities.vocab_size != self.capabilities.vocab_size:
                 raise LoadError("The model's vocabulary has changed; load the model again.")
             worker.send("submit", [_PROBE])
-            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
-            if not answered.is_set():
-                raise LoadError(await worker.close())
+            waits = [asyncio.ensure_future(event.wait()) for event in (answered, worker.ended)]
+            try:
+                await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for wait in waits:
+                    wait.cancel()
+        if not answered.is_set():
+            raise LoadError(await worker.close())
+
+    async def _start(self, worker: Worker) -> None:
+        async with self._tenant.loading(worker) as take_turn:
+            await worker.start(take_turn)
+
+    @contextlib.contextmanager
+    def _watching(self, worker: Worker, owes_work: Callable[[], bool]) -> Iterator[None]:
+        dog = asyncio.create_task(watchdog.watch(worker, owes_work, self._patience_s))
+        try:
+            yield
         finally:
-            for task in (dog, *waits):
-                task.cancel()
+            dog.cancel()

@@ -16,8 +16,8 @@ from mlserver_llm.worker.client import Worker
 
 
 class Tenant:
-    def __init__(self, name: str, version: str | None) -> None:
-        self.name, self.version = name, version
+    def __init__(self, name: str) -> None:
+        self.name = name
         self.claim = Claim(())
         self.cache_bytes = 0
         self._building = _building()
@@ -32,7 +32,10 @@ class Tenant:
         building, others = self._building, list[Tenant]()
 
         async def take_turn(claim: Claim) -> Grant:
-            for device in sorted(claim.devices):  # in one order, or two could wait for each other
+            # A CPU's memory is kept for a model that restarts, so it need wait for nobody.
+            returns = self in building.tenants and CPU in claim.devices
+            # In one order, or two could wait for each other.
+            for device in () if returns else sorted(claim.devices):
                 await turns.enter_async_context(building.turns[device])
             others.extend(
                 other
@@ -42,7 +45,7 @@ class Tenant:
             self.claim, self._threads = claim, claim.threads
             self._worker, self._bytes_at_claim = worker, _private_bytes(worker)
             promised = sum(other._untouched() for other in others if not self._replaces(other))
-            return Grant(promised, len(building.loading))
+            return Grant(promised, len(building.loading), self.cache_bytes)
 
         building.loading.add(self)
         try:
@@ -78,7 +81,7 @@ class Tenant:
 
     def _replaces(self, other: "Tenant") -> bool:
         """The old version goes as soon as this one is loaded, with its cache unfilled."""
-        return (base_name(self.name), self.version) == (base_name(other.name), other.version)
+        return base_name(self.name) == base_name(other.name)
 
     def _untouched(self) -> int:
         """On a CPU, a cache takes memory only as it fills."""
@@ -102,14 +105,17 @@ class _Building:
 
     def share_cores(self) -> None:
         busy = [tenant for tenant in self.tenants if tenant._is_busy and tenant.claim.threads]
-        wishes = [tenant.claim.threads for tenant in busy]
-        for tenant, share in zip(busy, fair_shares(wishes, self._cpus), strict=True):
+        cores = max([self._cpus, *(tenant.claim.threads for tenant in busy)])
+        cores -= sum(tenant.claim.threads for tenant in busy if not tenant.claim.yields_threads)
+        yielding = [tenant for tenant in busy if tenant.claim.yields_threads]
+        shares = fair_shares([tenant.claim.threads for tenant in yielding], cores)
+        for tenant, share in zip(yielding, shares, strict=True):
             tenant._use_threads(share)
 
 
 def fair_shares(wishes: list[int], cores: int) -> list[int]:
-    """Equal, but what one doesn't want goes to the others. A lone one gets its wish."""
-    shares, left = wishes.copy(), max([cores, *wishes])
+    """Equal, but what one doesn't want goes to the others. Each gets at least one."""
+    shares, left = wishes.copy(), cores
     order = sorted(range(len(wishes)), key=wishes.__getitem__)
     for served, index in enumerate(order):
         shares[index] = min(wishes[index], max(1, left // (len(order) - served)))

@@ -15,11 +15,7 @@ _ASLEEP_TICKS = 30
 _LEAST_CPU_SHARE = 0.01
 
 
-def start(worker: Worker, owes_work: Callable[[], bool], patience_s: float) -> "asyncio.Task[None]":
-    return asyncio.create_task(_watch(worker, owes_work, patience_s))
-
-
-async def _watch(worker: Worker, owes_work: Callable[[], bool], patience_s: float) -> None:
+async def watch(worker: Worker, owes_work: Callable[[], bool], patience_s: float) -> None:
     """A long step looks like a busy loop, so only a stopped or sleeping engine is ended early.
 
     It counts ticks, so that a pause of the whole machine is not held against the worker.

@@ -205,6 +205,8 @@ def test_sigterm_lets_requests_finish_but_waits_for_nobody_for_ever(server, stub
         first = next(chunks := read_events(response))
         server.process.terminate()
         assert len("".join(output(chunk, "text")[0] for chunk in (first, *chunks))) == 100
+        with pytest.raises(grpc.RpcError, match="stopping"):
+            stub.RepositoryModelLoad(pb.RepositoryModelLoadRequest(model_name="m_2"))
         assert list(endless)[-1].parameters["error"].string_param == "The model was unloaded."
         assert server.process.wait(60) == 0
     assert has_ended(worker)

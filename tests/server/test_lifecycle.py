@@ -1,6 +1,6 @@
 import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import grpc
 import httpx
@@ -113,13 +113,15 @@ def test_a_burst_of_streams_is_refused_by_status(server, load):
     assert sorted(response.status_code for response in responses) == [200] + [429] * 7
 
 
-def test_an_unload_stops_a_load(server, load):
+def test_an_unload_stops_a_load_and_its_retry(server, load):
     with ThreadPoolExecutor() as pool:
-        loading = pool.submit(load)
+        loads = [pool.submit(load)]
         wait_until(server.workers)
         server.workers()[0].suspend()  # so that the load can't win the race
+        loads.append(pool.submit(server.load, "m"))
+        wait(loads, 1)
         server.unload("m").raise_for_status()
-        assert "unloaded while it was loading" in loading.result().text
+        assert all("unloaded while it was loading" in one.result().text for one in loads)
     assert server.workers() == []
 
 
@@ -182,9 +184,11 @@ def test_the_worker_does_not_outlive_the_server(endless_model, tmp_path, how):
     write_settings(tmp_path / "m", {"model": str(endless_model)})
     with serving(tmp_path / "m", tmp_path, ["m"]) as server:
         [worker] = server.workers()
+        worker.suspend()  # so that it can't go by itself
         server.process.send_signal(how)
         server.process.wait(30)
         wait_until(lambda: has_ended(worker), 10)
+        assert "Traceback" not in server.log
 
 
 def test_routes_follow_loads_and_unloads(server, root, load, endless_model):

@@ -83,12 +83,14 @@ def test_an_engine_that_cannot_come_back_says_why_and_is_unready_until_it_can(
     assert output(server.infer("m", SHORT)) == ["ddd"]
 
 
-def test_a_request_times_out_on_a_stopped_engine_which_still_unloads(server, load):
+def test_a_request_times_out_on_a_stopped_engine_or_a_slow_schema(server, load):
     load("m", request_timeout_s=1).raise_for_status()
     server.workers()[0].suspend()
-    failure = server.post("m", SHORT)
-    assert (failure.status_code, "`request_timeout_s`" in failure.text) == (408, True)
-    assert server.metrics("m")["requests_total:timeout"] == 1
+    slow_schema = {"patternProperties": {f"^a{i}$": {} for i in range(1500)}}
+    for body in (SHORT, chat("a", guided_json=slow_schema)):
+        failure = server.post("m", body)
+        assert (failure.status_code, "`request_timeout_s`" in failure.text) == (408, True)
+    assert server.metrics("m")["requests_total:timeout"] == 2
 
 
 def test_overlapping_reloads_under_traffic_fail_nobody_and_leave_one_worker(server, load):

@@ -37,9 +37,6 @@ def verdict(monkeypatch, patience_s, owes=True, stop=False, **keeps_fresh):
         if ticks > 100:
             worker.ended.set()
 
-    async def watch():
-        await watchdog.start(worker, lambda: owes, patience_s)
-
     command = [sys.executable, "-S", "-c", "print(flush=True); input()"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
@@ -50,7 +47,7 @@ def verdict(monkeypatch, patience_s, owes=True, stop=False, **keeps_fresh):
         worker = Watched(process)
         monkeypatch.setattr(asyncio, "sleep", tick)
         try:
-            asyncio.run(watch())
+            asyncio.run(watchdog.watch(worker, lambda: owes, patience_s))
         finally:
             process.kill()
     return worker.reason

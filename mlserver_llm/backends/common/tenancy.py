@@ -14,7 +14,7 @@ from mlserver_llm.errors import LoadError, gibibytes
 class Tenancy:
     def __init__(self, ask_server: Callable[[Claim], Grant] = lambda claim: Grant()) -> None:
         self._ask_server = ask_server
-        self._grant = Grant()
+        self.grant = Grant()
         self.granted: Future[Grant] = Future()
         self.cache_bytes = 0
         """The KV cache's size, if the backend knows it."""
@@ -23,12 +23,12 @@ class Tenancy:
 
     def take_turn(self, claim: Claim) -> None:
         """Returns when no other model is loading on those devices. The turn lasts for the load."""
-        self._grant = self._ask_server(claim)
+        self.grant = self._ask_server(claim)
         if not self.granted.done():
-            self.granted.set_result(self._grant)
+            self.granted.set_result(self.grant)
 
-    def move_onto_cpu(self, config: EngineConfig, threads: int) -> None:
-        self.take_turn(claim := Claim([CPU], _own_weights(config), threads))
+    def move_onto_cpu(self, config: EngineConfig, threads: int, yields: bool) -> None:
+        self.take_turn(claim := Claim([CPU], _own_weights(config), threads, yields))
         _check_fit(claim.weight_bytes, self.free_memory(), "the host")
 
     def move_onto_gpus(
@@ -45,10 +45,12 @@ class Tenancy:
 
     def free_memory(self) -> int:
         """The host's, less what the other models' caches will yet take."""
-        return max(0, host.free_memory() - self._grant.promised_bytes)
+        return max(0, host.free_memory() - self.grant.promised_bytes)
 
     def default_cpu_cache(self) -> int:
-        return limits.default_cpu_cache(self.free_memory(), self._grant.loads)
+        return self.grant.cache_bytes or limits.default_cpu_cache(
+            self.free_memory(), self.grant.loads
+        )
 
 
 current = Tenancy()

@@ -161,7 +161,7 @@ class Builder:
             first = self._device.index if size == 1 else 0
             tenancy.current.move_onto_gpus(config, first, lambda: torch.cuda.mem_get_info()[0])
             return
-        tenancy.current.move_onto_cpu(config, self._threads * size)
+        tenancy.current.move_onto_cpu(config, self._threads * size, yields=size == 1)
         if size == 1:
             tenancy.current.use_threads = self._use_threads
 

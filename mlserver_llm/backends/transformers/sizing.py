@@ -24,7 +24,7 @@ def measure_room(
 ) -> Room:
     if device.type == "cpu":
         free, default = tenancy.current.free_memory(), tenancy.current.default_cpu_cache()
-        return Room(default=default // ranks, most=free * 9 // 10 // ranks)
+        return Room(default=default // ranks, most=max(default, free * 9 // 10) // ranks)
     return Room(*gpu.cache_bytes(device, gpu_memory_utilization))
 
 

@@ -47,7 +47,7 @@ def engine_arguments(config: EngineConfig) -> Any:
         )
 
     if on_cpu:
-        tenancy.current.move_onto_cpu(config, config.threads or host.usable_cpus())
+        tenancy.current.move_onto_cpu(config, config.threads or host.usable_cpus(), yields=False)
     else:
         tenancy.current.move_onto_gpus(config)
 
@@ -60,7 +60,8 @@ def engine_arguments(config: EngineConfig) -> Any:
     sized = config.gpu_memory_utilization or "gpu_memory_utilization" in config.load_kwargs
     if on_cpu and not sized and "VLLM_CPU_KVCACHE_SPACE" not in os.environ:
         # It would take most of the machine's memory.
-        defaults["kv_cache_memory_bytes"] = tenancy.current.default_cpu_cache()
+        tenancy.current.cache_bytes = tenancy.current.default_cpu_cache()
+        defaults["kv_cache_memory_bytes"] = tenancy.current.cache_bytes
     blocks = None
     if config.kv_tokens:
         defaults["block_size"] = size = config.load_kwargs.get("block_size", 128 if on_cpu else 16)
