@@ -5,12 +5,13 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 from mlserver import MLModel, ModelSettings
-from mlserver.errors import MLServerError, ModelNotReady
+from mlserver.errors import ModelNotReady
 from mlserver.types import InferenceRequest, InferenceResponse
 
 from mlserver_llm.errors import LoadError
 from mlserver_llm.protocols.routes import Routes
 from mlserver_llm.protocols.v2 import V2
+from mlserver_llm.protocols.v2.endpoint import Refusal
 from mlserver_llm.runtime import hooks
 from mlserver_llm.runtime.instance import Instance
 from mlserver_llm.settings import Settings
@@ -42,7 +43,7 @@ class LLMRuntime(Routes, MLModel):
             await self._instance.load(lambda: Settings.from_mlserver(self.settings))
         except LoadError as error:
             logger.error("%s", error)
-            raise MLServerError(str(error), 422) from None
+            raise Refusal(str(error), 422) from None
         return True
 
     async def unload(self) -> bool:

@@ -9,11 +9,10 @@ import os
 import threading
 from collections.abc import Callable
 
-from mlserver.errors import MLServerError
-
 from mlserver_llm.errors import LoadError
 from mlserver_llm.generation.generator import Generator
 from mlserver_llm.protocols import registry
+from mlserver_llm.protocols.v2.endpoint import Refusal
 from mlserver_llm.settings import Settings
 
 _DRAIN_VARIABLE = "MLSERVER_LLM_DRAIN_S"
@@ -49,10 +48,10 @@ class Instance:
 
     async def load(self, read_settings: Callable[[], Settings]) -> None:
         if _stopping.is_set():
-            raise MLServerError("The server is stopping.", 409)
+            raise Refusal("The server is stopping.", 409)
         # Of any version, since MLServer forgets them all when the unload ends.
         if any(other._is_unloading and other._key[0] == self._key[0] for other in _instances):
-            raise MLServerError("The model is being unloaded; load it when that is done.", 409)
+            raise Refusal("The model is being unloaded; load it when that is done.", 409)
         earlier = [other._loading for other in self._namesakes() if other._loading]
         _instances.append(self)
         # A task, so that an unload can stop it.
@@ -63,7 +62,7 @@ class Instance:
             if not self.generator:
                 await self.retire(0)
         if loading.cancelled() or not (loading.exception() or self.generator):
-            raise MLServerError("The model was unloaded while it was loading.", 409)
+            raise Refusal("The model was unloaded while it was loading.", 409)
         loading.result()
         for other in self._namesakes():
             if other.generator:

@@ -1,12 +1,13 @@
-"""This worker's share of a machine on which other models run too."""
+"""This worker's share of a machine on which other models run too.
+
+Libraries are imported late, since every worker loads this, also one whose interpreter lacks them.
+"""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from mlserver_llm import host
 from mlserver_llm.backends.common import limits
-from mlserver_llm.backends.footprint import weight_bytes
 from mlserver_llm.contract import CPU, Claim, EngineConfig, Grant
 from mlserver_llm.errors import LoadError, gibibytes
 
@@ -45,6 +46,8 @@ class Tenancy:
 
     def free_memory(self) -> int:
         """The host's, less what the other models' caches will yet take."""
+        from mlserver_llm import host
+
         return max(0, host.free_memory() - self.grant.promised_bytes)
 
     def default_cpu_cache(self) -> int:
@@ -59,6 +62,8 @@ current = Tenancy()
 
 def _own_weights(config: EngineConfig) -> int:
     """0 if it isn't known, or if the engine is told to keep some of them elsewhere."""
+    from mlserver_llm.backends.footprint import weight_bytes
+
     spread = {"device_map", "cpu_offload_gb", "gguf_file"} & config.load_kwargs.keys()
     return 0 if spread else weight_bytes(config) or 0
 

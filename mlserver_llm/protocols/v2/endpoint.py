@@ -18,7 +18,7 @@ from mlserver_llm.protocols.v2.native import Native
 
 
 class Refusal(MLServerError):  # type: ignore[misc]
-    """A request's failure, which has its line in the log already."""
+    """One of ours, of which MLServer need log nothing."""
 
 
 class V2:
