@@ -4,18 +4,22 @@ import random
 
 import pytest
 import torch
+import transformers
 
 from mlserver_llm.kernels import reference
 from mlserver_llm.kernels.batch import Chunk, blocks_for
 from mlserver_llm.kernels.kv_cache import CacheLayout, FloatTable
 from mlserver_llm.kernels.quantized import QuantizedWeight, pack
+from mlserver_llm.models.hooked import HookedModel
 from mlserver_llm.models.tuned.config import read_config
+from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.triton_trial import kernels_work
 from mlserver_llm.models.tuned.weights import Weights
+from tests.models.test_runner_choice import HOOKED
 from tests.models.test_tuned import FAMILIES
 from tests.support.decoders import CPU, open_source
 from tests.support.gpu import DEVICE, DTYPES, TOLERANCE, needs_kernels, worst_row
-from tests.support.logits import paged_and_plain_logits
+from tests.support.logits import paged_and_plain_logits, relative_error
 from tests.support.models import save_tiny, tiny_config
 
 pytestmark = needs_kernels
@@ -115,6 +119,7 @@ def test_a_long_context_is_shared_among_programs():
     ids=str,
 )
 def test_integer_weights(dtype, bits, outputs, inputs, group, has_zeros):
+    from mlserver_llm.kernels.triton import trial
     from mlserver_llm.kernels.triton.linear import IntegerLinear
 
     torch.manual_seed(0)
@@ -128,6 +133,7 @@ def test_integer_weights(dtype, bits, outputs, inputs, group, has_zeros):
         expected = x.double() @ weight.dequantize(torch.float64).T
         assert worst_row(layer(x.to(DEVICE)), expected) < TOLERANCE[dtype]
     assert layer(x[:0].to(DEVICE)).shape == (0, outputs)
+    assert trial.multiplies(weight.copy_to(DEVICE), dtype)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -140,6 +146,30 @@ def test_the_decoders_logits_match_transformers(tmp_path, name):
     decoder = TritonDecoder(config, Weights(config, open_source(tmp_path)), DEVICE)
     got, expected = paged_and_plain_logits(decoder, plain)
     torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("kv", ["int8", "int4"])
+def test_the_decoder_quantizes_its_cache_as_the_reference_does(tmp_path, kv):
+    from mlserver_llm.models.tuned.triton_decoder import TritonDecoder
+
+    plain = save_tiny(tmp_path, tiny_config("qwen3", head_dim=32))
+    config = read_config(plain.config)
+    decoders = (
+        kind(config, Weights(config, open_source(tmp_path)), DEVICE, kv)
+        for kind in (TritonDecoder, TorchDecoder)
+    )
+    (got, exact), (expected, _) = (paged_and_plain_logits(one, plain) for one in decoders)
+    assert relative_error(got, expected) < relative_error(expected, exact) / 4
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "gpt2"])
+def test_a_hooked_models_logits_match_transformers(tmp_path, name):
+    plain = save_tiny(tmp_path, HOOKED[name]())
+    hooked = HookedModel(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE))
+    hooked._attention = hooked._triton_attention()  # on a CPU it would not try
+    assert hooked.kernels == "triton"
+    got, expected = paged_and_plain_logits(hooked, plain)
+    torch.testing.assert_close(got, expected, atol=2e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

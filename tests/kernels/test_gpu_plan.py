@@ -8,13 +8,14 @@ import torch
 
 from mlserver_llm.backends.transformers import gpu
 from mlserver_llm.contract import EngineConfig
+from mlserver_llm.engine.scheduler import MOST_SCORES_PER_STEP
 from mlserver_llm.kernels.batch import Chunk, blocks_for, logit_rows
 from mlserver_llm.kernels.triton import trial
 from mlserver_llm.kernels.triton.plan import FIELDS, Extent, Plan, Tiling
 from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.weights import Weights
-from tests.support.decoders import CPU, open_source
+from tests.support.decoders import CPU, load, open_source
 from tests.support.models import tiny_config
 
 
@@ -61,3 +62,17 @@ def test_one_wrong_row_fails_a_trial(wrong):
     assert trial.passes("this", lambda: [(got, expected)])
     got[3, 0] = wrong
     assert not trial.passes("this", lambda: [(got, expected)])
+
+
+@pytest.mark.parametrize(
+    ("seqs", "budget", "context"), [(256, 2048, 256), (1, 600, 8192), (8, 8, 3)]
+)
+def test_the_rehearsal_is_a_full_step_in_one_block(tiny_llama, seqs, budget, context):
+    model, batches = load(tiny_llama, "none"), []
+    model.allocate_cache(1)
+    forward = model.forward
+    model.forward = lambda batch: forward(batches.extend(batch) or batch)
+    gpu._run_largest_step(model, seqs, budget, context)
+    assert sum(len(chunk.tokens) for chunk in batches) == budget
+    assert max(chunk.end for chunk in batches) <= context
+    assert len(logit_rows(batches)) == min(budget, seqs + MOST_SCORES_PER_STEP)
