@@ -62,7 +62,7 @@ def test_every_option_chooses_what_it_does_on_a_cpu(vocabulary):
 @pytest.mark.parametrize(
     "config", [{}, {"quantization": "int4", "kv_cache_dtype": "int8"}], ids=["floats", "quantized"]
 )
-@pytest.mark.parametrize("prompts", [1, 4], ids=["graph", "launches"])
+@pytest.mark.parametrize("prompts", [1, 4], ids=["small", "large"])
 def test_a_step_never_waits_for_the_gpu(tiny_llama, config, prompts):
     model = build(tiny_llama, device="cuda", kv_tokens=2048, **config)[0].runner.model
     lengths = [200] * prompts + [1] * 3

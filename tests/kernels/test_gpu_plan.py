@@ -11,7 +11,7 @@ from mlserver_llm.contract import EngineConfig
 from mlserver_llm.engine.scheduler import MOST_SCORES_PER_STEP
 from mlserver_llm.kernels.batch import Chunk, blocks_for, logit_rows
 from mlserver_llm.kernels.triton import trial
-from mlserver_llm.kernels.triton.plan import FIELDS, Extent, Plan, Tiling
+from mlserver_llm.kernels.triton.plan import FIELDS, Plan, Tiling
 from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.weights import Weights
@@ -20,7 +20,7 @@ from tests.support.models import tiny_config
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_batch_fits_a_graph_of_its_rows_and_each_row_is_in_one_tile(seed):
+def test_one_tile_writes_each_row(seed):
     source = random.Random(seed)
     tiling = source.choice([Tiling(1, 1, 5), Tiling(4, 16, 66), Tiling(16, 64, 528)])
     batch = []
@@ -30,13 +30,9 @@ def test_any_batch_fits_a_graph_of_its_rows_and_each_row_is_in_one_tile(seed):
             Chunk([1] * count, at, range(blocks_for(at + count)), source.randint(0, count))
         )
     plan = Plan(batch, tiling)
-    rows = plan.extent.rows
-    room = Extent.holding(rows + source.choice([0, 3]), tiling)
-    assert all(a <= b for a, b in zip(plan.extent.sections, room.sections, strict=True))
-
-    packed = plan.pack(room, spare_slot=-1)
-    _, positions, slots, short, merges, long = packed[: sum(room.sections)].split(room.sections)
-    assert slots[: room.rows].tolist() == positions[:rows].tolist() + [-1] * (room.rows - rows)
+    packed, rows, sizes = plan.pack(), plan.extent.rows, plan.extent.sections
+    _, positions, slots, short, merges, long = packed[: sum(sizes)].split(sizes)
+    assert slots.tolist() == positions.tolist()
     assert packed[len(packed) - plan.logits :].tolist() == logit_rows(batch)
     short, merges, long = (tiles.view(-1, FIELDS).tolist() for tiles in (short, merges, long))
     writers = [tile for tile in short + long if tile[-1] == 1] + merges

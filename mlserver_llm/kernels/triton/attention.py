@@ -162,8 +162,6 @@ def _attend(
 ) -> None:
     index, key_head = tl.program_id(0), tl.program_id(1)
     row, count, position, table, part, parts = _tile(tiles, index)
-    if count == 0:
-        return
     lines = tl.arange(0, LINES)
     real = lines < count * GROUP
     heads = key_head * GROUP + lines % GROUP

@@ -1,12 +1,7 @@
-"""Cuts a batch into the attention kernel's tiles, and packs all its indices into one array.
-
-The kernels learn a step's shape from that array alone, so one CUDA graph serves any batch that
-fits its `Extent`.
-"""
+"""Cuts a batch into the attention kernel's tiles, and packs all its indices into one array."""
 
 from array import array
 from dataclasses import dataclass
-from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -15,7 +10,7 @@ from mlserver_llm.kernels.batch import BLOCK_SIZE, Batch, blocks_for, logit_rows
 
 FIELDS = 6
 """A tile is its first row, its rows, its first position, its block table's start, a part, and
-the number of parts among which its context is shared. A tile without rows is padding."""
+the number of parts among which its context is shared."""
 MOST_PARTS = 64
 _LEAST_KEYS_IN_PART = 128
 _MOST_SHORT_CHUNK = 16
@@ -35,18 +30,12 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Extent:
-    """How many of each the array has room for."""
+    """How many of each the array holds."""
 
     rows: int
     short: int
     merges: int
     long: int
-
-    @classmethod
-    def holding(cls, rows: int, tiling: Tiling) -> "Extent":
-        """Room for any batch of up to `rows`."""
-        long = rows // tiling.long + rows // _MOST_SHORT_CHUNK if rows > _MOST_SHORT_STEP else 0
-        return cls(rows, rows + tiling.busy, min(rows, tiling.busy), long)
 
     @property
     def sections(self) -> list[int]:
@@ -82,17 +71,11 @@ class Plan:
         self.logits = len(wanted)
         self.extent = Extent(len(tokens), *(len(tiles) // FIELDS for tiles in self._tiles))
 
-    def pack(self, extent: Extent, spare_slot: int = 0) -> Tensor:
-        """The sections, the block tables, and last the rows that need logits.
-
-        Rows of padding write their keys to `spare_slot`.
-        """
-        sizes = extent.sections
-        packed = array("q", bytes(8 * sum(sizes)))
-        padding = array("q", [spare_slot]) * (extent.rows - self.extent.rows)
-        sections = (*self._rows[:2], self._rows[2] + padding, *self._tiles)
-        for start, section in zip(accumulate(sizes, initial=0), sections, strict=False):
-            packed[start : start + len(section)] = section
+    def pack(self) -> Tensor:
+        """The sections, the block tables, and last the rows that need logits."""
+        packed = array("q")
+        for section, size in zip((*self._rows, *self._tiles), self.extent.sections, strict=True):
+            packed += section + array("q", [0]) * (size - len(section))
         return torch.frombuffer(packed + self._tail, dtype=torch.int64)
 
     def _share_contexts(self, tiles: list[tuple[int, int, int, int]], busy: int) -> None:

@@ -24,7 +24,7 @@ class TritonStep:
     @classmethod
     def of(cls, attention: Attention, batch: Batch, device: torch.device) -> "TritonStep":
         plan = Plan(batch, attention.tiling)
-        return cls(attention, upload(plan.pack(plan.extent), device), plan.extent, plan.logits)
+        return cls(attention, upload(plan.pack(), device), plan.extent, plan.logits)
 
     def attend(
         self,
