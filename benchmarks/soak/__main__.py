@@ -15,7 +15,7 @@ from benchmarks.soak.probes import Target
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Too few for a full batch of the longer requests, so that some are preempted.
-_STORM_KV_TOKENS = 6144
+_STORM_KV_TOKENS = 3072
 _NOISE = 0.9
 
 

@@ -11,6 +11,8 @@ from mlserver_llm.engine.store import KVStore, Traits
 
 # Each scored token takes a whole vocabulary of logits, so the token budget is too loose a bound.
 MOST_SCORES_PER_STEP = 256
+# Attention makes a prompt's later tokens dearer. This many budgets into it, one counts double.
+_BUDGETS_TO_DOUBLE = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +66,7 @@ class Scheduler:
         decodes = [sequence for sequence in self.running if sequence.uncomputed == 1]
         if self._traits.mixes_prompts_and_decodes:
             plan.extend(decodes)
+            plan.streams_wait = bool(decodes)
         plan.extend(prompts)
         if not preempted:
             self._admit(plan)
@@ -122,6 +125,8 @@ class _Plan:
     def __init__(self, store: KVStore, budget: int) -> None:
         self._store = store
         self.budget = budget
+        self.streams_wait = False
+        self._doubling_depth = _BUDGETS_TO_DOUBLE * budget
         self._scores_left = MOST_SCORES_PER_STEP
         self.work: list[Work] = []
 
@@ -130,8 +135,9 @@ class _Plan:
             self.add(sequence)
 
     def add(self, sequence: Sequence, whole: bool = False) -> None:
-        count = sequence.uncomputed if whole else min(sequence.uncomputed, self.budget)
         start, scores = sequence.computed, 0
+        cost = 1 + start // self._doubling_depth if self.streams_wait else 1
+        count = sequence.uncomputed if whole else min(sequence.uncomputed, -(-self.budget // cost))
         if sequence.unscored:
             first = sequence.skippable
             if not whole:
@@ -141,6 +147,6 @@ class _Plan:
             self._scores_left -= scores
         sequence.computed += count
         # Running out of scores ends the step, so that only its last prompt is ever cut short.
-        self.budget = self.budget - count if self._scores_left > 0 else 0
+        self.budget = self.budget - count * cost if self._scores_left > 0 else 0
         self._store.commit(sequence)
         self.work.append(Work(sequence, start, start + count, sequence.uncomputed == 0, scores))

@@ -318,6 +318,13 @@ def test_the_metrics_agree_with_the_usage(client):
     assert {name: after[name] - before[name] for name in expected} == expected
     assert after["inter_token_latency_seconds_count"] > before["inter_token_latency_seconds_count"]
     assert after["requests_running"] == after["requests_waiting"] == 0
+    if "kv_cache_usage_ratio" in after:
+        with ExitStack() as stack:
+            stream = open_stream(stack, client.server.http, PROMPT, client.context)
+            wait_until(
+                lambda: next(stream[1]) and client.server.metrics("m")["kv_cache_usage_ratio"]
+            )
+        wait_until(lambda: client.server.metrics("m")["kv_cache_usage_ratio"] < 1e-6, 20)
 
 
 @pytest.mark.slow

@@ -129,9 +129,11 @@ def test_a_long_prompt_holds_up_no_stream_and_the_urgent_start_next(tiny_llama):
     engine.submit(job(2, random_ids(30, 1), 1))
     engine.submit(dataclasses.replace(job(3, random_ids(30, 2), 1), priority=-1))
     assert engine.report().waiting == 2
-    steps += [engine.step() for _ in range(20)]
+    steps += [engine.step() for _ in range(30)]
     assert all(events[0].job == 0 for events in steps)
     assert [event.job for events in steps for event in events[1:]] == [1, 3, 2]
+    # Eight budgets into the prompt, its chunks are halved.
+    assert [len(events) for events in steps].index(2) + 1 == 9 + -(-(200 - 9 * 15) // 8)
 
 
 @pytest.mark.parametrize("budget", [16, 256])
