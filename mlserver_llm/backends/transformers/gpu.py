@@ -47,8 +47,9 @@ def working_bytes(
             f"The weights leave too little GPU memory for a step of {budget} tokens from {seqs} "
             "requests; lower `max_num_batched_tokens` or `max_num_seqs`, or quantize the model."
         ) from None
-    # Steps of other shapes leave the allocator with pieces that this one can't use.
-    return (torch.cuda.max_memory_reserved(device) - before) * 5 // 4
+    # Steps of other shapes leave the allocator with pieces that this one can't use, and CUDA
+    # loads kernels as they are first used, outside torch's count.
+    return (torch.cuda.max_memory_reserved(device) - before) * 5 // 4 + _GIB // 4
 
 
 def cache_bytes(
@@ -63,9 +64,7 @@ def cache_bytes(
     share = int(total * (gpu_memory_utilization or GPU_SHARE)) - torch.cuda.memory_reserved(device)
     if working is None:
         working = min(2 * _GIB, min(free, share) // 4)
-    # CUDA loads kernels as they are first used, outside torch's count.
-    room = free - _GIB // 4
-    return min(room, share) - working, room - working
+    return min(free, share) - working, free - working
 
 
 def _run_largest_step(model: PagedModel, seqs: int, budget: int, context: int) -> None:
