@@ -69,6 +69,7 @@ def _instruments() -> dict[str, Any]:
 
 class Meter:
     def __init__(self, name: str) -> None:
+        self.name = name
         self._labels = name, base_name(name)
         self._series = functools.cache(self._find_series)
         self._preparing = self._running = self._waiting = 0

@@ -12,8 +12,7 @@ logger = logging.getLogger("mlserver.llm")
 class Record:
     def __init__(self, meter: Meter, identity: str) -> None:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
-        # A client may choose the id, and MLServer's JSON log escapes nothing.
-        self._id = re.sub(r"[^\w.:-]", "?", identity[:80], flags=re.ASCII)
+        self._names = f"id={_plain(identity)} model_name={_plain(meter.name)}"
         self._meter = meter
         self._arrived = time.monotonic()
         self._began: dict[str, float] = {}
@@ -44,8 +43,12 @@ class Record:
             meter.duration.observe(total_s)
         times = " ".join(f"{k}={v:.3f}" for k, v in (self._began | {"total_s": total_s}).items())
         logger.info(
-            "request id=%s finish_reason=%s prompt_tokens=%d cached_tokens=%d "
-            "generated_tokens=%d %s",
-            *(self._id, outcome, self.prompt_tokens, self.cached_tokens, self.generated_tokens),
+            "request %s finish_reason=%s prompt_tokens=%d cached_tokens=%d generated_tokens=%d %s",
+            *(self._names, outcome, self.prompt_tokens, self.cached_tokens, self.generated_tokens),
             times,
         )
+
+
+def _plain(name: str) -> str:
+    """A client may choose the id, and MLServer's JSON log escapes nothing."""
+    return re.sub(r"[^\w.:/-]", "?", name[:80])

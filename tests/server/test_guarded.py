@@ -140,8 +140,8 @@ def test_a_request_is_counted_and_logged(server):
     assert 'running{model="m",model_name="m_2"} 0' in server.http.get(server.metrics_url).text
     counts = "finish_reason=length prompt_tokens=40 cached_tokens=32 generated_tokens=10"
     times = r"queue_s=[\d.]+ first_token_s=[\d.]+ total_s=[\d.]+\n"
-    assert re.search(f"request id={replies[1]['id']} {counts} {times}", server.log)
-    assert "request id=a??b finish_reason=invalid" in server.log
+    assert re.search(f"request id={replies[1]['id']} model_name=m_2 {counts} {times}", server.log)
+    assert "request id=a??b model_name=m_2 finish_reason=invalid" in server.log
 
 
 def test_the_queue_shows_in_the_gauges_and_is_served_by_priority(server):
