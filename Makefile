@@ -3,12 +3,14 @@ BIN := $(VENV)/bin
 EVALUATORS := build/evaluators
 QUANTIZED := build/quantized
 TRANSFORMERS_4 := build/transformers-4
+TRITON := build/triton
 REFERENCE := tests/quantization/reference
 KERNELS := setup.py $(wildcard mlserver_llm/kernels/csrc/*)
 SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
 .PHONY: serve test lint format clean bench bench-constraints bench-formats bench-memory bench-vllm
 .PHONY: test-backend test-evaluators test-install test-quantized test-slow test-transformers-4 soak
+.PHONY: bench-gpu test-gpu test-triton
 
 serve: $(VENV)/installed
 	$(BIN)/mlserver start settings_examples/quickstart
@@ -42,6 +44,14 @@ test-transformers-4: $(VENV)/installed-dev $(TRANSFORMERS_4)/made
 	PYTHONPATH="$(CURDIR)/$(TRANSFORMERS_4)" $(BIN)/pytest --disable-plugin-autoload \
 		tests/backends tests/generation tests/server
 
+test-gpu: $(VENV)/installed-dev
+	@$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "This needs a GPU and a CUDA build of torch.")'
+	$(BIN)/pytest tests/gpu
+
+test-triton: $(VENV)/installed-dev $(TRITON)/made
+	PYTHONPATH="$(CURDIR)/$(TRITON)" TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu/test_kernels.py
+	PYTHONPATH="$(CURDIR)/$(TRITON)" $(BIN)/pytest tests/gpu/test_compiles.py
+
 test-evaluators: $(VENV)/installed-dev $(EVALUATORS)/made
 	EVALUATORS_BIN="$(CURDIR)/$(EVALUATORS)/bin" $(BIN)/pytest -m evaluators
 
@@ -58,6 +68,9 @@ bench: $(VENV)/installed-dev
 bench-vllm: $(VENV)/installed-dev
 	@test -n "$(VLLM_PYTHON)" || { echo "Usage: make bench-vllm VLLM_PYTHON=<an interpreter that has vLLM>" >&2; exit 2; }
 	$(BIN)/python -m benchmarks.vllm_overhead "$(VLLM_PYTHON)"
+
+bench-gpu: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.gpu
 
 bench-constraints: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.constraints
@@ -96,6 +109,11 @@ $(EVALUATORS)/made: tests/evaluators/requirements.txt | $(BIN)/pip
 $(TRANSFORMERS_4)/made: | $(BIN)/pip
 	rm -rf $(TRANSFORMERS_4)
 	$(BIN)/pip install --target $(TRANSFORMERS_4) --no-deps transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	touch $@
+
+$(TRITON)/made: | $(BIN)/pip
+	rm -rf $(TRITON)
+	$(BIN)/pip install --target $(TRITON) --no-deps triton==3.7.1
 	touch $@
 
 # The kernels are optional to pip, so old ones go first: a failed build must not leave them in use.

@@ -136,7 +136,10 @@ class Builder:
         # Imported late: transformers' modelling code costs the tuned runner time and memory.
         from mlserver_llm.models.hooked import HookedModel
 
-        return self._stepping(HookedModel(self._pretrained, self._config.kv_cache_dtype))
+        model = HookedModel(self._pretrained, self._config.kv_cache_dtype)
+        if self._device.type == "cuda":
+            self.facts["kernels"] = model.kernels
+        return self._stepping(model)
 
     def generate(self) -> Engine:
         from mlserver_llm.models.generate import GenerateModel
@@ -214,8 +217,11 @@ class Builder:
     def _stepping(self, model: PagedModel) -> Engine:
         config, context = self._config, self._context()
         size = config.tensor_parallel_size
-        room = sizing.measure_room(self._device, config.gpu_memory_utilization, size)
         seqs, budget = self._limits(*_STEP_LIMITS[self._device.type])
+        working = None
+        if self._device.type == "cuda" and size == 1:
+            working = gpu.working_bytes(model, self._device, seqs, budget, context)
+        room = sizing.measure_room(self._device, config.gpu_memory_utilization, size, working)
         blocks = sizing.cache_blocks(config, context, model.kv_bytes_per_token, room)
         if size > 1:
             blocks = process_group.least(blocks, self._device)

@@ -20,12 +20,15 @@ class Room:
 
 
 def measure_room(
-    device: torch.device, gpu_memory_utilization: float | None, ranks: int = 1
+    device: torch.device,
+    gpu_memory_utilization: float | None,
+    ranks: int = 1,
+    working: int | None = None,
 ) -> Room:
     if device.type == "cpu":
         free, default = tenancy.current.free_memory(), tenancy.current.default_cpu_cache()
         return Room(default=default // ranks, most=max(default, free * 9 // 10) // ranks)
-    return Room(*gpu.cache_bytes(device, gpu_memory_utilization))
+    return Room(*gpu.cache_bytes(device, gpu_memory_utilization, working))
 
 
 def cache_blocks(config: EngineConfig, context: int, bytes_per_token: int, room: Room) -> int:
