@@ -10,6 +10,7 @@ from mlserver.settings import ModelParameters
 from pydantic import BaseModel, ValidationError
 
 from mlserver_llm import slips
+from mlserver_llm.backends.common import limits
 from mlserver_llm.check.report import Level, Report
 from mlserver_llm.errors import LoadError, either, shorten, suggest
 from mlserver_llm.generation.defaults import read_configured
@@ -59,11 +60,23 @@ def check_model(document: dict[str, Any], report: Report, for_elsewhere: bool) -
     if not report.failed:
         with report.as_a_load():
             settings = Settings.from_mlserver(model, for_elsewhere)
-            read_configured(settings.values.default_generate_kwargs)
-            _check_template(settings.template)
-            check_quantization(settings)
+            check_anywhere(settings)
             return settings
     return None
+
+
+def check_anywhere(settings: Settings) -> None:
+    """Raises what a load would, on any machine and with any weights."""
+    config = settings.engine
+    read_configured(settings.values.default_generate_kwargs)
+    _check_template(settings.template)
+    _check_quantization(settings)
+    if config.backend != "remote" and "://" in config.model:
+        raise LoadError("`model` is a URL; set it to a hub id, such as 'org/name', or a folder.")
+    if config.backend == "transformers" and config.max_model_len and config.kv_tokens:
+        limits.fit_context(config, config.max_model_len, config.kv_tokens)
+    if config.runner == "generate" and config.kv_cache_dtype != "auto":
+        raise LoadError("The `generate` runner can't take `kv_cache_dtype`; remove it.")
 
 
 def _validate(shape: type[_Shape], given: Any, keys: slips.Keys, report: Report) -> _Shape | None:
@@ -119,7 +132,7 @@ def _check_template(template: str | None) -> None:
         ) from None
 
 
-def check_quantization(settings: Settings) -> None:
+def _check_quantization(settings: Settings) -> None:
     """What the transformers backend would refuse of any checkpoint. The imports take seconds."""
     config = settings.engine
     if config.backend != "transformers":

@@ -113,12 +113,12 @@ def serve(
             "parameters": {"extra": extra},
         }
         # Imported late, since MLServer takes seconds.
-        from mlserver_llm.check.documents import check_quantization
+        from mlserver_llm.check.documents import check_anywhere
         from mlserver_llm.cli.server import run
 
         if write:
-            check_quantization(settings)  # when serving, the load does
-            _write(write.expanduser(), server, document)
+            check_anywhere(settings)  # when serving, the load does
+            _write(Path(os.path.expanduser(write)), server, document)  # noqa: PTH111
             return
         if not (host.startswith("127.") or host == "localhost" or os.environ.get(_KEY_VARIABLE)):
             click.echo(

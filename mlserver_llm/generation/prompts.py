@@ -44,8 +44,9 @@ class Prompter:
         self._reserved = {*keywords, "self", "conversations", "messages"} - {"kwargs"}
 
         if self._chats and not (self._template or tokenizer.pretrained.chat_template):
+            source = settings.engine.tokenizer or settings.engine.model
             raise LoadError(
-                f"Model {settings.engine.model!r} has no chat template: set `model_type` to "
+                f"Model {source!r} has no chat template: set `model_type` to "
                 "'completions', or name a template file in `prompt_utils.prompt_options.uri`."
             )
         self._takes_parts = False
@@ -84,7 +85,10 @@ class Prompter:
                 "template can read other inputs, and a chat model's reads no `prompt`."
             )
         if isinstance(prompt, list) and prompt and not self._chats:
-            raise InvalidRequest("This model's `model_type` is 'completions': send a `prompt`.")
+            raise InvalidRequest(
+                "This model's `model_type` is 'completions': send a `prompt`, or serve it with a "
+                "chat template."
+            )
         listed = [tool.for_template() for tool in tools]
         self._check_size(request, listed, max_model_len)
         if request.options.reasoning_effort and (is_raw or "reasoning_effort" not in self._source):

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from mlserver_llm.errors import InvalidRequest
 from mlserver_llm.generation.generator import Generator
 from mlserver_llm.generation.request import Delta, Request
@@ -53,6 +55,7 @@ class Asking:
             prompt = [{"role": "user", "content": prompt}] if self._chats else prompt
         elif isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping):
             prompt = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+            prompt = [int(item) if isinstance(item, np.integer) else item for item in prompt]
         if self._chats:
             return read_call(ChatCall, options | {"messages": prompt}).requests(self._generator)[0]
         is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)

@@ -7,6 +7,7 @@ import os
 import queue
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +62,15 @@ class LLM:
         self._feeder = Feeder(background.generator, configured)
         self._progress = progress
 
-    def generate(self, prompts: str | Iterable[_Prompt], **options: Any) -> list[Result]:
+    def generate(self, prompts: _Prompt | Iterable[_Prompt], **options: Any) -> list[Result]:
         """Continues each prompt, which is text or token ids. `options` are OpenAI's.
 
         The results are in the prompts' order, `n` for each. A prompt that fails gives results
         with an `error`, and the others go on. A wrong option raises `InvalidRequest`.
         """
-        return self._batch(_listed(prompts, "prompts"), chats=False, options=options)
+        listed = _listed(prompts, "prompts")
+        is_one = bool(listed) and all(isinstance(item, Integral) for item in listed)
+        return self._batch([listed] if is_one else listed, chats=False, options=options)
 
     def chat(
         self, conversations: str | _Conversation | Iterable[str | _Conversation], **options: Any

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -195,5 +196,7 @@ STAND_INS = {
     ),
 }
 SUBJECTS = REAL | {f"stand-in-{name}": plain(make) for name, make in STAND_INS.items()}
+if sys.platform != "linux":
+    SUBJECTS = {name: make for name, make in SUBJECTS.items() if "-ranks" not in name}
 if "MLSERVER_LLM_TEST_SETTINGS" in os.environ:
     SUBJECTS = {"own": own_settings}

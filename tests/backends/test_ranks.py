@@ -1,5 +1,7 @@
 """Tensor parallelism's processes, for real, on the CPU."""
 
+import sys
+
 import pytest
 import torch
 
@@ -17,6 +19,8 @@ from tests.support.server import (
     workers_under,
     write_settings,
 )
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ranks need Linux")
 
 
 def test_ranks_listen_on_loopback_and_one_that_dies_restarts_them_all(server, root, wired):

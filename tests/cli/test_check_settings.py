@@ -167,3 +167,16 @@ def test_a_folder_without_settings_fails(tmp_path):
 def test_a_files_text_stays_text(check):
     _, [said] = check(document(**{"[red]\x1b[2J\ud800": 1}))
     assert "`[red]\\x1b[2J\\ud800`" in said
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"max_model_len": 4096, "max_tokens": 256}, "the KV cache holds 256 tokens"),
+        ({"runner": "generate", "kv_cache_dtype": "int8"}, "`kv_cache_dtype`"),
+        ({"model": "https://example.com/gpt2"}, "`model` is a URL"),
+    ],
+)
+def test_what_could_load_nowhere_is_named(check, settings, words):
+    status, lines = check(document(**settings))
+    assert (status, words in "".join(lines)) == (1, True)

@@ -79,7 +79,9 @@ def test_each_model_has_one_server_that_fits_it(tmp_path):
         assert model["spec"]["secretName"] == secret["metadata"]["name"]
         assert gib(model["spec"]["memory"]) <= memory(server)
 
-        extra["config"]["model_settings"].pop("python", None)  # in the vendor's image
+        # In a vendor's image, only this wrapper gives the engine its libraries.
+        wrapper = f"/opt/{extra.get('backend')}/bin/python"
+        assert extra["config"]["model_settings"].pop("python", wrapper) == wrapper
         engine = Settings(extra, tmp_path).engine
         if gpus := main_container(server)["resources"]["limits"].get("nvidia.com/gpu"):
             assert engine.tensor_parallel_size == gpus

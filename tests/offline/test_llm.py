@@ -117,6 +117,9 @@ def test_every_prompt_has_n_results_even_beyond_the_batch_and_when_it_fails(llm)
 
 
 def test_the_shapes_of_a_call(llm):
+    forms = ([[5, 6]], [5, 6], np.array([5, 6]), [list(np.array([5, 6]))])
+    [[text], *others] = ([one.text for one in llm.generate(ids, max_tokens=3)] for ids in forms)
+    assert (len(text), others) == (3, [[text]] * 3)
     assert llm.generate([]) == llm.chat([]) == []
     for one in ("Hi", ["Hi"], HI, [HI], (tuple(HI),)):
         assert [(r.text, r.finish_reason) for r in llm.chat(one)] == [("!", "stop")]
