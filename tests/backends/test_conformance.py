@@ -32,6 +32,7 @@ PROMPTS = [f" {phrase}," * (6 + 3 * i) for i, phrase in enumerate(PHRASES)]
 PROMPT = PROMPTS[1]
 GREEDY = {"temperature": 0, "repetition_penalty": 1}
 GREETING = "Say hello, in one word."
+SLOW = ("deepspeed-2-ranks", "deepspeed-2-ranks-generate", "stand-in-ragged-2-ranks")
 
 
 class Client:
@@ -67,7 +68,10 @@ class Refused(Exception):
     pass
 
 
-@pytest.fixture(scope="module", params=SUBJECTS)
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in SUBJECTS],
+)
 def client(request, server, root, wired, draft, tmp_path_factory):
     kit = Kit(wired, draft, tmp_path_factory.mktemp("subject"))
     with contextmanager(SUBJECTS[request.param])(kit) as subject:
@@ -318,7 +322,8 @@ def test_the_metrics_agree_with_the_usage(client):
     assert {name: after[name] - before[name] for name in expected} == expected
     assert after["inter_token_latency_seconds_count"] > before["inter_token_latency_seconds_count"]
     assert after["requests_running"] == after["requests_waiting"] == 0
-    if "kv_cache_usage_ratio" in after:
+    is_real_vllm = client.subject.backend == "vllm" and not client.subject.is_wired
+    if "kv_tokens=" in client.line or is_real_vllm:
         with ExitStack() as stack:
             stream = open_stream(stack, client.server.http, PROMPT, client.context)
             wait_until(

@@ -134,6 +134,7 @@ def test_a_client_that_stops_reading_loses_nothing_and_holds_nobody_up(server, l
         assert "".join(output(chunk)[0] for chunk in (first, *chunks)) == "d" * 10_000
 
 
+@pytest.mark.slow
 def test_ten_loads_and_unloads_level_off_and_one_ends_a_stream_with_a_reason(server, load):
     process, usage = psutil.Process(server.process.pid), []
     for turn in range(10):
