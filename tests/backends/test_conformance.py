@@ -32,7 +32,6 @@ PROMPTS = [f" {phrase}," * (6 + 3 * i) for i, phrase in enumerate(PHRASES)]
 PROMPT = PROMPTS[1]
 GREEDY = {"temperature": 0, "repetition_penalty": 1}
 GREETING = "Say hello, in one word."
-SLOW = ("deepspeed-2-ranks", "deepspeed-2-ranks-generate", "stand-in-ragged-2-ranks")
 
 
 class Client:
@@ -70,7 +69,7 @@ class Refused(Exception):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW)) for name in SUBJECTS],
+    params=[pytest.param(name, marks=[pytest.mark.slow] * ("-ranks" in name)) for name in SUBJECTS],
 )
 def client(request, server, root, wired, draft, tmp_path_factory):
     kit = Kit(wired, draft, tmp_path_factory.mktemp("subject"))

@@ -93,6 +93,7 @@ def test_refusals(vllm, settings, message):
         vllm.build(**settings)
 
 
+@pytest.mark.slow
 def test_an_engine_that_dies_behind_its_worker_is_restarted(server, root, wired, tmp_path):
     settings = {"model": str(wired), "python": stand_ins.interpreter("vllm", tmp_path)}
     write_settings(root / "dying", settings, backend="vllm")
