@@ -20,6 +20,7 @@ import click
 import torch
 import transformers
 
+from benchmarks.shapes import LLAMA_3_8B
 from mlserver_llm.backends import build_engine
 from mlserver_llm.bench.workloads import Workload
 from mlserver_llm.contract import Engine, EngineConfig, Job, Sampling
@@ -30,16 +31,6 @@ WORKLOADS = (
     Workload("crowd", clients=64, requests=128, prompt_tokens=(60, 300), new_tokens=(32, 128)),
     Workload("rag", 16, 32, prompt_tokens=(40, 40), new_tokens=(48, 48), shared_tokens=2000),
 )
-SHAPE = {
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "dtype": "bfloat16",
-}
 DEVICE = "cuda"
 
 Request = tuple[list[int], int]
@@ -277,7 +268,7 @@ def load_theirs(folder: Path) -> Any:
 
 def _skeleton() -> Any:
     with torch.device("meta"):
-        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SHAPE))
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA_3_8B))
 
 
 def _free_memory() -> None:

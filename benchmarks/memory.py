@@ -16,20 +16,9 @@ import transformers
 
 from benchmarks import servers
 from benchmarks.race import MODEL
+from benchmarks.shapes import LLAMA_3_8B
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.convert.shards import ShardWriter
-
-_SHAPE = {
-    "vocab_size": 128_256,
-    "hidden_size": 4096,
-    "intermediate_size": 14_336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": False,
-    "dtype": "bfloat16",
-}
 
 
 @click.command()
@@ -54,7 +43,7 @@ def memory() -> None:
 
 
 def _write_model(folder: Path) -> None:
-    config = transformers.LlamaConfig(**_SHAPE)
+    config = transformers.LlamaConfig(**LLAMA_3_8B)
     config.save_pretrained(folder)
     for path in Checkpoint(MODEL).folder.glob("tokenizer*"):
         shutil.copyfile(path, folder / path.name)

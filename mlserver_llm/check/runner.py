@@ -42,7 +42,7 @@ def _check_hooked(model_config: Any) -> None:
     # Imported late, since transformers' modelling code takes seconds.
     from mlserver_llm.models import hooked
 
-    hooked._check_config(model_config)
+    hooked.check_config(model_config)
     kind = type(model_config)
     for classes in (
         transformers.MODEL_FOR_CAUSAL_LM_MAPPING,

@@ -37,7 +37,7 @@ class HookedModel:
     """Raises `Unsupported`, and leaves the model as it was, unless the hook gives its logits."""
 
     def __init__(self, model: Any, kv_cache_dtype: str = "auto") -> None:
-        _check_config(model.config)
+        check_config(model.config)
         self._model = model
         self._device = model.device
         self._selects_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
@@ -159,7 +159,7 @@ class HookedModel:
             raise Unsupported("packed rows give other logits than a plain forward pass")
 
 
-def _check_config(config: Any) -> None:
+def check_config(config: Any) -> None:
     if config.is_encoder_decoder:
         raise Unsupported("it is an encoder-decoder")
     if rope_depends_on_length(config):

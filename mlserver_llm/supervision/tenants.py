@@ -129,7 +129,9 @@ _buildings = weakref.WeakKeyDictionary()
 
 
 def _building() -> _Building:
-    return _buildings.setdefault(asyncio.get_running_loop(), _Building())
+    if (loop := asyncio.get_running_loop()) not in _buildings:
+        _buildings[loop] = _Building()
+    return _buildings[loop]
 
 
 def _private_bytes(worker: Worker | None) -> int:
