@@ -14,6 +14,7 @@ from setuptools import Extension, setup
 SOURCES = Path("mlserver_llm/kernels/csrc")
 # Without contraction, every copy of a loop rounds alike, whatever the batch that selected it.
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
+FLAGS.append("-fno-wrapv")  # Python's own flags would make every index wrap, which slows the loops
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
 

@@ -1,4 +1,5 @@
 import random
+from itertools import pairwise
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from mlserver_llm.kernels import reference
 from mlserver_llm.kernels.batch import Chunk, blocks_for
 from mlserver_llm.kernels.kv_cache import KV_BITS, CacheLayout
 from mlserver_llm.kernels.native import abi
+from mlserver_llm.kernels.native.library import Kernels
 from mlserver_llm.kernels.native.memory import Arena, CacheFormat
 
 CPU = torch.device("cpu")
@@ -52,11 +54,11 @@ class Layer:
     def split(self, qkv):
         return qkv.split([self.queries, self.keys, self.keys], dim=1)
 
-    def by_reference(self, seed, **extras):
+    def reference(self, blocks=BLOCKS, **extras):
         shape = self.keys, self.size
-        cache = CacheLayout(shape, shape, self.dtype, self.kv).allocate(BLOCKS, CPU)
+        cache = CacheLayout(shape, shape, self.dtype, self.kv).allocate(blocks, CPU)
         for table in (cache.keys, cache.values):
-            table.write(torch.arange(BLOCKS * 16), torch.full((BLOCKS * 16, *shape), torch.nan))
+            table.write(torch.arange(blocks * 16), torch.full((blocks * 16, *shape), torch.nan))
 
         def attend(batch, qkv):
             step, (q, k, v) = reference.Step(batch, CPU), self.split(qkv)
@@ -66,15 +68,18 @@ class Layer:
             q, k = reference.rotate(q, *turns), reference.rotate(k, *turns)
             return step.attend(cache, q, k, v, self.scale, self.window, **extras)
 
-        return run(attend, self.inputs, seed)
+        return attend
 
-    def native(self, kernels):
+    def by_reference(self, seed, **extras):
+        return run(self.reference(**extras), self.inputs, seed)
+
+    def native(self, kernels, blocks=BLOCKS):
         self.arena = arena = Arena()
         sizes = self.queries, self.keys, self.size, 2 * len(self.frequencies)
         stored = CacheFormat(self.keys, self.size, self.dtype, self.kv)
         heads = abi.Heads(*sizes, self.scale, 1e-6, *stored.key_and_value_formats)
         rope = abi.Rope(arena.floats(self.frequencies), 1.1)
-        cache = stored.allocate(arena, BLOCKS)
+        cache = stored.allocate(arena, blocks)
         layer = abi.AttentionLayer(cache, *map(arena.floats, self.norms), self.window or 0, 1)
         return lambda batch, qkv: kernels.attention(heads, rope, layer, batch, qkv)
 
@@ -112,7 +117,9 @@ def test_kernels_match_the_reference(kernels, dtype, heads, window, rotary_share
     got, expected = layer.by_kernels(kernels, 1), layer.by_reference(2)
     # A key that lies between two 16-bit values can round either way, but only a rare one does.
     torch.testing.assert_close(got, expected, atol=max(1e-5, 2 * torch.finfo(dtype).eps), rtol=0)
-    assert (got - expected).abs().median() < 1e-6
+    # BF16's dot products take rounded queries and weights too.
+    rounds_operands = (kernels.isa, dtype) == ("avx512_bf16", torch.bfloat16)
+    assert (got - expected).abs().median() < (1e-3 if rounds_operands else 1e-6)
 
 
 @pytest.mark.parametrize("window", [None, 21])
@@ -156,3 +163,25 @@ def test_the_cache_rounds_as_torch_does(kernels, dtype):
     qkv = torch.stack([torch.zeros(4096), torch.zeros(4096), values]).unsqueeze(0)
     layer = Layer((1, 1, 4096), dtype)
     assert layer.native(kernels)([Chunk([0], 0, [0])], qkv)[0, 0].equal(values.to(dtype).float())
+
+
+@pytest.mark.parametrize("kv", ["auto", "k8v4"])
+@pytest.mark.parametrize("window", [None, 21, 300])
+def test_segments_merge_alike_on_one_thread_and_shared_out(kernels, isa, dtype, kv, window):
+    """Three segments, with scores that rise and fall so that each merge has to rescale."""
+    length, layer = 600, Layer((6, 2, 32), dtype, window, rotary=32, kv=kv)
+    qkv, blocks = torch.randn(length, 10, 32), random.Random(0).sample(range(40), 40)
+    qkv[260:500, 6:8] *= 2
+
+    def in_chunks(attend, ends):
+        cuts = pairwise([0, *ends, length])
+        return torch.cat(
+            [attend([Chunk([0] * (b - a), a, blocks)], qkv[a:b].clone()) for a, b in cuts]
+        )
+
+    whole = in_chunks(layer.native(Kernels(isa, threads=1), 40), [])
+    ends = [250, 255, 256, 257, 262, 300, 511, 513, 514, 550, *range(553, length, 3)]
+    assert in_chunks(layer.native(kernels, 40), ends).equal(whole)
+    errors = (whole - in_chunks(layer.reference(40), [])).abs()
+    assert errors.mean() < (2e-3 if dtype == torch.bfloat16 else 1e-4)
+    assert errors.mean((1, 2)).max() < 1e-2

@@ -17,6 +17,7 @@ enum Epilogue : int32_t {
 constexpr int kPanel = 32;  // outputs that are stored together
 constexpr int kGroup = 32;  // inputs that are stored together
 constexpr int kBlock = 16;  // tokens in a KV block
+constexpr int kShelf = 16;  // KV blocks whose parts for one head are stored together
 
 // Weights as [panel][group][a format's own layout], padded with zeros.
 struct Matrix {
@@ -45,7 +46,7 @@ struct Heads {
 };
 
 struct AttentionLayer {
-  void* cache;              // [block][head][keys, values]; see kv_cache.h
+  void* cache;              // [shelf][head][block][keys, values]; see kv_cache.h
   const float* query_norm;  // with key_norm, or null
   const float* key_norm;
   int32_t window;  // 0: the whole context

@@ -31,7 +31,7 @@ struct Context {
   explicit Context(int threads) : pool(threads) {}
 
   ThreadPool pool;
-  Scratch staged, scores, rotations, residual, qkv, attended, gated;
+  Scratch staged, mixes, rotations, residual, qkv, attended, gated;
 };
 
 }  // namespace llm

@@ -70,17 +70,14 @@ struct Paired : PairedWeights, StagedAs<Bf16> {
     _Pragma("GCC unroll 2")
     for (int pair = 0; pair < kGroup / 2; ++pair) {
       ahead.advance<sizeof weights.pairs[0] / kCacheLine>();
-      __m512i w[Vectors];
+      Bits w[Vectors];
       LLM_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        w[v] = read<__m512i>(&weights.pairs[pair][column + v * kLanes]);
-      }
+      for (int v = 0; v < Vectors; ++v) w[v] = read<Bits>(&weights.pairs[pair][column + v * kLanes]);
       LLM_UNROLL
       for (int row = 0; row < Rows; ++row) {
-        const __m512i x = _mm512_set1_epi32(read<int32_t>(&inputs[row].values[2 * pair]));
         LLM_UNROLL
         for (int v = 0; v < Vectors; ++v) {
-          sums[row][v] = _mm512_dpbf16_ps(sums[row][v], (__m512bh)w[v], (__m512bh)x);
+          add_pair_products(sums[row][v], &inputs[row].values[2 * pair], w[v]);
         }
       }
     }
@@ -99,12 +96,12 @@ struct Paired : PairedWeights, StagedAs<float> {
       const uint32_t* pairs = &weights.pairs[pair][column];
       Vec w[Vectors];
       LLM_UNROLL
-      for (int v = 0; v < Vectors; ++v) w[v] = (Vec)(read<Bits>(pairs + v * kLanes) << 16);
+      for (int v = 0; v < Vectors; ++v) w[v] = half_of(read<Bits>(pairs + v * kLanes), false);
       add_products(sums, w, inputs, 2 * pair);
       // Read the pairs again: keeping them would push sums out of the registers.
       __asm__("" : "+r"(pairs));
       LLM_UNROLL
-      for (int v = 0; v < Vectors; ++v) w[v] = (Vec)(read<Bits>(pairs + v * kLanes) & 0xffff0000);
+      for (int v = 0; v < Vectors; ++v) w[v] = half_of(read<Bits>(pairs + v * kLanes), true);
       add_products(sums, w, inputs, 2 * pair + 1);
     }
   }
@@ -134,17 +131,11 @@ class FloatWeights {
   }
 
   template <int Rows, int Vectors>
-  LLM_INLINE void multiply(float (*result)[kPanel], const char* panel, int column,
+  LLM_INLINE void multiply(Vec (&sums)[Rows][Vectors], const char* panel, int column,
                            const Inputs* inputs, int stride, Prefetcher& ahead) const {
     const Weights* weights = reinterpret_cast<const Weights*>(panel);
-    Vec sums[Rows][Vectors] = {};
     for (int group = 0; group < groups_; ++group, inputs += stride) {
       Group::accumulate(sums, weights[group], column, inputs, ahead);
-    }
-    LLM_UNROLL
-    for (int row = 0; row < Rows; ++row) {
-      LLM_UNROLL
-      for (int v = 0; v < Vectors; ++v) store(result[row] + column + v * kLanes, sums[row][v]);
     }
   }
 

@@ -11,6 +11,28 @@
 
 namespace llm {
 
+// Stores whole numbers, given with kRounder added, at `first` in a group's activations. For 4-bit
+// codes, each eight are reordered: a word's low nibbles are its even inputs, its high ones the odd.
+template <int Width, class Value>
+LLM_INLINE void store_activations(Value* group, int first, Vec shifted) {
+#if defined(LLM_AVX512) || defined(LLM_AVX2)
+#if defined(LLM_AVX512)
+  __m128i bytes = _mm512_cvtepi32_epi8((__m512i)shifted);
+#else
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)shifted, _mm256_set1_epi32(0x0c080400));
+  __m128i bytes =
+      _mm_unpacklo_epi32(_mm256_castsi256_si128(fours), _mm256_extracti128_si256(fours, 1));
+#endif
+  const __m128i evens_first = _mm_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+  if (Width == 4) bytes = _mm_shuffle_epi8(bytes, evens_first);
+  std::memcpy(group + first, &bytes, kLanes);
+#else
+  for (int i = first; i < first + kLanes; ++i) {
+    group[Width == 8 ? i : i / 8 * 8 + i % 2 * 4 + i % 8 / 2] = shifted[i - first] - kRounder;
+  }
+#endif
+}
+
 #if defined(LLM_AVX512)
 
 template <int Width>

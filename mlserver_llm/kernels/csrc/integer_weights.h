@@ -31,7 +31,8 @@ class IntegerWeights {
     float negated_sum;
   };
 
-  static constexpr int kTileRows = kLanes == 16 ? 12 : 4;
+  // With AVX-512, both a group's integer sums and the running totals fit the registers.
+  static constexpr int kTileRows = kLanes == 16 ? 6 : 4;
   static constexpr int tile_vectors(int rows) { return rows == 1 && kLanes == 8 ? 4 : 2; }
 
   explicit IntegerWeights(const Matrix& matrix)
@@ -42,45 +43,41 @@ class IntegerWeights {
   size_t panel_bytes() const { return ceil_div(groups_, groups_per_scale_) * section_bytes(); }
 
   static LLM_INLINE void stage(const Vec (&group)[kGroup / kLanes], Inputs& to) {
-    float x[kGroup];
-    std::memcpy(x, group, sizeof x);
-    // Compared as integers, so that a NaN wins and reaches the result.
-    uint32_t peak_bits = 0;
-    _Pragma("GCC unroll 1")
-    for (const float& value : x) peak_bits = std::max(peak_bits, read<uint32_t>(&value) & 0x7fffffff);
-    const float peak = read<float>(&peak_bits), inverse = peak > 0x1p-100f ? 127 / peak : 0;
-
-    int8_t rounded[kGroup];
-    int32_t sum = 0;
-    _Pragma("GCC unroll 1")
-    for (int i = 0; i < kGroup; ++i) sum += rounded[i] = int8_t(nearest(x[i] * inverse));
-    // A 4-bit word's low nibbles are its even inputs, and its high ones the odd.
+    Vec sizes{}, sums{};
     LLM_UNROLL
-    for (int i = 0; i < kGroup; ++i) {
-      to.values[i] = rounded[Width == 8 ? i : i / 8 * 8 + i % 4 * 2 + i / 4 % 2];
+    for (const Vec x : group) sizes = max(sizes, (Vec)((Bits)x & 0x7fffffff));
+    const float peak = max_lane(sizes), inverse = peak > 0x1p-100f ? 127 / peak : 0;
+
+    LLM_UNROLL
+    for (int v = 0; v < kGroup / kLanes; ++v) {
+      const Vec shifted = group[v] * inverse + kRounder;
+      store_activations<Width>(to.values, v * kLanes, shifted);
+      sums += shifted - kRounder;
     }
-    to.scale = peak / 127;
-    to.start = (D::kOffset - (Zeros ? 0 : kMiddle)) * sum;
-    to.negated_sum = float(-sum);
+    const float sum = sum_lanes(sums);
+    to.scale = peak / 127 + (sum - sum);  // so that a NaN reaches the result
+    to.start = nearest((D::kOffset - (Zeros ? 0 : kMiddle)) * sum);
+    to.negated_sum = -sum;
   }
 
-  // The running sums stay in `result`: a group's integer sums need all the registers.
   template <int Rows, int Vectors>
-  LLM_INLINE void multiply(float (*result)[kPanel], const char* panel, int column,
+  LLM_INLINE void multiply(Vec (&totals)[Rows][Vectors], const char* panel, int column,
                            const Inputs* inputs, int stride, Prefetcher& ahead) const {
-    LLM_UNROLL
-    for (int row = 0; row < Rows; ++row) std::fill_n(result[row] + column, Vectors * kLanes, 0.0f);
-    for (int first = 0; first < groups_; first += groups_per_scale_, panel += section_bytes()) {
-      for (int line = 0; line < header_bytes(); line += kCacheLine) ahead.advance<1>();
-      const Codes* codes = reinterpret_cast<const Codes*>(panel + header_bytes());
-      const Codes* end = codes + std::min(groups_per_scale_, groups_ - first);
-      for (; codes < end; ++codes, inputs += stride) {
-        typename D::Sum sums[Rows][Vectors];
-        dot(sums, *codes, column, inputs, ahead);
-        // Stops the compiler from moving `result` and the scales to registers, and so to the stack.
-        __asm__ volatile("" ::: "memory");
-        scale_and_add(result, sums, panel, column, inputs);
+    const char* section = panel;
+    for (int left = groups_, left_in_section = 0; left > 0; --left, --left_in_section) {
+      if (left_in_section == 0) {
+        section = panel;
+        panel += header_bytes();
+        for (int line = 0; line < header_bytes(); line += kCacheLine) ahead.advance<1>();
+        left_in_section = groups_per_scale_;
       }
+      typename D::Sum sums[Rows][Vectors];
+      dot(sums, *reinterpret_cast<const Codes*>(panel), column, inputs, ahead);
+      // Stops the compiler from loading the scales early, which would spill sums.
+      __asm__ volatile("" ::: "memory");
+      scale_and_add(totals, sums, section, column, inputs);
+      panel += sizeof(Codes);
+      inputs += stride;
     }
   }
 
@@ -136,7 +133,7 @@ class IntegerWeights {
   }
 
   template <int Rows, int Vectors>
-  LLM_INLINE void scale_and_add(float (*result)[kPanel], typename D::Sum (&sums)[Rows][Vectors],
+  LLM_INLINE void scale_and_add(Vec (&totals)[Rows][Vectors], typename D::Sum (&sums)[Rows][Vectors],
                                 const char* section, int column, const Inputs* inputs) const {
     Vec scales[Vectors], zeros[Vectors];
     LLM_UNROLL
@@ -151,8 +148,7 @@ class IntegerWeights {
       for (int v = 0; v < Vectors; ++v) {
         Vec sum = D::end(sums[row][v], inputs[row].start);
         if (Zeros) sum = fma(zeros[v], negated_sum, sum);
-        float* total = result[row] + column + v * kLanes;
-        store(total, fma(sum, scales[v] * scale, load(total)));
+        totals[row][v] = fma(sum, scales[v] * scale, totals[row][v]);
       }
     }
   }

@@ -15,14 +15,15 @@ namespace llm {
 
 constexpr int kHeadAlignment = 16;
 
-// A table of floats, `pitch` to a row.
+// A table of floats, `pitch` to a row. Its Operand is what attention multiplies it by.
 template <class T>
 struct FloatPlane {
+  using Operand = float;
   static constexpr int kBits = 8 * sizeof(T);
   T* at;
 
-  LLM_INLINE Vec load(int row, int pitch, int column) const {
-    return llm::load(at + row * pitch + column);
+  LLM_INLINE Vec load(size_t row, size_t pitch) const {
+    return llm::load(at + row * pitch);
   }
 
   // Zeroes the rest of `width`. Element i goes to [row + i][0] if Down, else to [row][i].
@@ -38,15 +39,53 @@ struct FloatPlane {
   }
 };
 
+// A table of bfloat16, in which two neighbouring rows share each 32-bit word.
+struct PairPlane {
+#if defined(LLM_BF16_DOT)
+  using Operand = Bf16;
+#else
+  using Operand = float;
+#endif
+  static constexpr int kBits = 16;
+  uint32_t* at;
+
+  LLM_INLINE Bits pairs(size_t row, size_t pitch) const {
+    return read<Bits>(at + row / 2 * pitch);
+  }
+  LLM_INLINE Vec load(size_t row, size_t pitch) const {
+    return half_of(pairs(row, pitch), row % 2);
+  }
+
+  // An even row zeroes the next, which a product of pairs reads before it is written.
+  template <bool Down>
+  void write(int row, int pitch, const float* x, int size, int width) const {
+    for (int i = 0; i < width; i += kLanes) {
+      Bf16 narrowed[kLanes];
+      store(narrowed, load_first(x + i, size - i));
+      if constexpr (Down) {
+        for (int lane = 0; lane < kLanes; lane += 2) {
+          at[(row + i + lane) / 2 * pitch] = read<uint32_t>(narrowed + lane);
+        }
+      } else {
+        uint32_t* const to = at + row / 2 * pitch + i;
+        Bits words = load_shorts(narrowed);
+        if (row % 2) words = words << 16 | (read<Bits>(to) & 0xffff);
+        std::memcpy(to, &words, sizeof words);
+      }
+    }
+  }
+};
+
 // A table of signed codes. At 4 bits, two neighbouring rows share each byte.
 template <int Width>
 struct CodePlane {
+  using Operand = float;
   static constexpr int kBits = Width;
   int8_t* at;
 
-  LLM_INLINE Vec load(unsigned row, int pitch, int column) const {
-    if (Width == 8) return to_floats(load_bytes(at + row * pitch + column));
-    const Bits pairs = (Bits)load_bytes(at + row / 2 * pitch + column);
+  LLM_INLINE Vec load(size_t row, size_t pitch) const {
+    if (Width == 8) return to_floats(load_bytes(at + row * pitch));
+    const Bits pairs = (Bits)load_bytes(at + row / 2 * pitch);
     return to_floats((Ints)(pairs << (row % 2 ? 24 : 28)) >> 28);
   }
 
@@ -77,16 +116,18 @@ class HeadCache {
  public:
   using Keys = K;
   using Values = V;
+  using Operand = typename K::Operand;
   static constexpr bool kQuantized = K::kBits <= 8;
 
   HeadCache(void* cache, const Heads& heads, int head, const int32_t* blocks)
       : size(heads.size), width(round_up(heads.size, kHeadAlignment)),
         bytes(scales_offset() + (kQuantized ? 2 * kBlock * sizeof(Bf16) : 0)), blocks_(blocks),
-        block_stride_(size_t(heads.keys) * bytes),
-        base_(static_cast<char*>(cache) + size_t(head) * bytes) {}
+        shelf_stride_(size_t(heads.keys) * kShelf * bytes),
+        base_(static_cast<char*>(cache) + size_t(head) * kShelf * bytes) {}
 
   char* block(int position) const {
-    return base_ + blocks_[unsigned(position) / kBlock] * block_stride_;
+    const size_t number = blocks_[unsigned(position) / kBlock];
+    return base_ + number / kShelf * shelf_stride_ + number % kShelf * bytes;
   }
 
   // Column 0 is this position; the block's next tokens follow it.
@@ -131,7 +172,7 @@ class HeadCache {
   }
 
   const int32_t* const blocks_;
-  const size_t block_stride_;
+  const size_t shelf_stride_;
   char* const base_;
 };
 
@@ -140,7 +181,7 @@ void with_cache_format(const Heads& heads, Body&& body) {
   const auto both = [&](auto plane) { body(plane, plane); };
   switch (heads.key_format) {
     case kFloat32: return both(FloatPlane<float>{});
-    case kBfloat16: return both(FloatPlane<Bf16>{});
+    case kBfloat16: return both(PairPlane{});
     case kFloat16: return both(FloatPlane<F16>{});
     case kInt8:
       return heads.value_format == kInt4 ? body(CodePlane<8>{}, CodePlane<4>{})

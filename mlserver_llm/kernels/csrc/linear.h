@@ -8,6 +8,7 @@
 
 #include "context.h"
 #include "norm.h"
+#include "results.h"
 #include "weight_formats.h"
 
 namespace llm {
@@ -29,9 +30,8 @@ template <class F>
 class Linear {
  public:
   Linear(const F& format, const Matrix& matrix, Epilogue epilogue, float* out)
-      : format_(format), matrix_(matrix), epilogue_(epilogue), out_(out),
-        groups_(ceil_div(matrix.inputs, kGroup)),
-        panel_outputs_(epilogue == kSwiglu ? kPanel / 2 : kPanel) {}
+      : format_(format), matrix_(matrix), results_(matrix, epilogue, out),
+        groups_(ceil_div(matrix.inputs, kGroup)) {}
 
   void run(Context& context, const LinearInput& input) {
     const int rows = input.rows;
@@ -44,7 +44,7 @@ class Linear {
 
     const int most_rows = std::max<int>(4 * kTileRows, kRowBlockBytes / (groups_ * sizeof(Inputs)));
     const int block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
-    const int panels = ceil_div(matrix_.outputs, panel_outputs_);
+    const int panels = results_.panels();
     context.pool.run(ceil_div(rows, block_rows) * panels, [&](int task, int) {
       const int first = task / panels * block_rows;
       multiply_panel(task % panels, first, std::min(block_rows, rows - first));
@@ -67,16 +67,23 @@ class Linear {
     const int size = matrix_.inputs;
     const float* x = input.values + size_t(row) * size;
     const float scale = input.norm ? inverse_rms(x, size, input.epsilon) : 1;
-    for (int group = 0; group < groups_; ++group) {
-      Vec values[kGroup / kLanes];
-      LLM_UNROLL
-      for (int v = 0; v < kGroup / kLanes; ++v) {
-        const int at = group * kGroup + v * kLanes;
-        values[v] = in_stored_order(x, at);
-        if (input.norm) values[v] = values[v] * scale * in_stored_order(input.norm, at);
+    const auto stage_groups = [&](int first, int end, auto fetch) {
+      const float* const norm = input.norm;
+      const size_t stride = stride_;
+      Inputs* const to = staged_ + row;
+      for (int group = first; group < end; ++group) {
+        Vec values[kGroup / kLanes];
+        LLM_UNROLL
+        for (int v = 0; v < kGroup / kLanes; ++v) {
+          const int at = group * kGroup + v * kLanes;
+          values[v] = norm ? fetch(x, at) * scale * fetch(norm, at) : fetch(x, at);
+        }
+        F::stage(values, to[group * stride]);
       }
-      F::stage(values, staged_[size_t(group) * stride_ + row]);
-    }
+    };
+    const int plain = matrix_.order ? 0 : size / kGroup;
+    stage_groups(0, plain, [](const float* from, int at) { return load(from + at); });
+    stage_groups(plain, groups_, [&](const float* from, int at) { return in_stored_order(from, at); });
   }
 
   void multiply_panel(int panel, int first_row, int rows) const {
@@ -87,49 +94,40 @@ class Linear {
     Prefetcher ahead{reinterpret_cast<uintptr_t>(weights), uintptr_t(ceil_div(kCacheLine, passes))};
     ahead.address += passes == 1 ? kStreamAheadBytes : format_.panel_bytes();
 
-    alignas(kCacheLine) float sums[kTileRows][kPanel];
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int begin = rows * tile / tiles, count = rows * (tile + 1) / tiles - begin;
+    for (int tile = 0, done = 0; tile < tiles; ++tile) {
+      const int count = ceil_div(rows - done, tiles - tile);
       with_constant<kTileRows>(count, [&](auto constant) {
-        multiply_tile<decltype(constant)::value>(weights, first_row + begin, sums, ahead);
+        multiply_tile<decltype(constant)::value>(weights, panel, first_row + done, ahead);
       });
-      for (int row = 0; row < count; ++row) finish(sums[row], panel, first_row + begin + row);
+      done += count;
     }
   }
 
   template <int Rows>
-  __attribute__((noinline)) void multiply_tile(const char* weights, int first_row,
-                                               float (*result)[kPanel], Prefetcher& shared) const {
+  __attribute__((noinline)) void multiply_tile(const char* weights, int panel, int first_row,
+                                               Prefetcher& shared) const {
     constexpr int kVectors = F::tile_vectors(Rows);
     const F format = format_;
     Prefetcher ahead = shared;
+    alignas(kCacheLine) float tile[Rows][kPanel];
+    results_.prefetch(panel, first_row, Rows);
     for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-      format.template multiply<Rows, kVectors>(result, weights, column, staged_ + first_row,
-                                               stride_, ahead);
+      Vec sums[Rows][kVectors] = {};
+      format.multiply(sums, weights, column, staged_ + first_row, stride_, ahead);
+      LLM_UNROLL
+      for (int row = 0; row < Rows; ++row) {
+        LLM_UNROLL
+        for (int v = 0; v < kVectors; ++v) store(tile[row] + column + v * kLanes, sums[row][v]);
+      }
     }
     shared = ahead;
-  }
-
-  LLM_INLINE void finish(const float* sums, int panel, int row) const {
-    const auto biased = [&](int column) {
-      const Vec sum = load(sums + column);
-      return matrix_.bias ? sum + load(matrix_.bias + panel * kPanel + column) : sum;
-    };
-    float* out = out_ + size_t(row) * matrix_.outputs + panel * panel_outputs_;
-    const int width = std::min(panel_outputs_, matrix_.outputs - panel * panel_outputs_);
-    for (int column = 0; column < width; column += kLanes) {
-      Vec y = biased(column);
-      if (epilogue_ == kAdd) y += load_first(out + column, width - column);
-      if (epilogue_ == kSwiglu) y = y / (1.0f + exp(-y)) * biased(column + kPanel / 2);
-      store_first(out + column, y, width - column);
-    }
+    results_.finish(tile, panel, first_row);
   }
 
   const F format_;
   const Matrix& matrix_;
-  const Epilogue epilogue_;
-  float* const out_;
-  const int groups_, panel_outputs_;
+  const Results results_;
+  const int groups_;
   Inputs* staged_ = nullptr;  // [group][row]
   int stride_ = 0;
 };

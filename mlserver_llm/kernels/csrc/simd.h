@@ -114,11 +114,17 @@ LLM_INLINE void store(F16* to, Vec x) {
 
 #endif
 
+// Stops the compiler from moving the work on `x` past that on other such vectors.
+LLM_INLINE void keep_in_order([[maybe_unused]] Vec& x) {
+#if defined(LLM_AVX512) || defined(LLM_AVX2)
+  __asm__ volatile("" : "+v"(x));
+#endif
+}
+
 LLM_INLINE void add_product(Vec& sum, Vec a, Vec b) {
   sum = fma(a, b, sum);
 #if defined(LLM_AVX2)
-  // Holds the statements in order. A full tile leaves no register for the compiler's shuffling.
-  __asm__ volatile("" : "+x"(sum));
+  keep_in_order(sum);  // a full tile leaves no register for the compiler's shuffling
 #endif
 }
 
@@ -145,9 +151,24 @@ LLM_INLINE int32_t nearest(float x) {
 
 LLM_INLINE Vec load(const Bf16* from) { return (Vec)(load_shorts(from) << 16); }
 LLM_INLINE void store(Bf16* to, Vec x) {
+#if defined(LLM_BF16_DOT)
+  _mm256_storeu_si256((__m256i*)to, (__m256i)_mm512_cvtneps_pbh(x));
+#else
   const Bits nearest_even = (Bits)x + 0x7fff + ((Bits)x >> 16 & 1);
   store_shorts(to, (Bits)select(x == x, (Vec)nearest_even, x) >> 16);
+#endif
 }
+
+// Each lane of `pairs` holds two bfloat16 values, the first in its low half.
+LLM_INLINE Vec half_of(Bits pairs, bool second) {
+  return (Vec)(second ? pairs & 0xffff0000 : pairs << 16);
+}
+
+#if defined(LLM_BF16_DOT)
+LLM_INLINE void add_pair_products(Vec& sum, const Bf16* two, Bits pairs) {
+  sum = _mm512_dpbf16_ps(sum, (__m512bh)pairs, (__m512bh)_mm512_set1_epi32(read<int32_t>(two)));
+}
+#endif
 
 // The first `count` lanes from memory; the rest are zero.
 LLM_INLINE Vec load_first(const float* from, int count) {
@@ -162,32 +183,35 @@ LLM_INLINE void store_first(float* to, Vec x, int count) {
   if (count > 0) std::memcpy(to, &x, count * sizeof(float));
 }
 
-LLM_INLINE Vec max(Vec a, Vec b) { return select(a > b, a, b); }
-
-LLM_INLINE float sum_lanes(Vec x) {
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
-  return total;
+LLM_INLINE Vec max(Vec a, Vec b) {
+#if defined(LLM_AVX512)
+  return _mm512_max_ps(a, b);
+#elif defined(LLM_AVX2)
+  return _mm256_max_ps(a, b);
+#else
+  return select(a > b, a, b);
+#endif
 }
 
-LLM_INLINE float max_lane(Vec x) {
-  float most = x[0];
-  for (int lane = 1; lane < kLanes; ++lane) most = x[lane] > most ? x[lane] : most;
-  return most;
+template <class Combine>
+LLM_INLINE float fold_lanes(Vec x, Combine combine) {
+#if defined(LLM_AVX512)
+  x = combine(x, _mm512_shuffle_f32x4(x, x, 0x4e));
+  x = combine(x, _mm512_shuffle_f32x4(x, x, 0xb1));
+  x = combine(x, _mm512_permute_ps(x, 0x4e));
+  return combine(x, _mm512_permute_ps(x, 0xb1))[0];
+#elif defined(LLM_AVX2)
+  x = combine(x, _mm256_permute2f128_ps(x, x, 1));
+  x = combine(x, _mm256_permute_ps(x, 0x4e));
+  return combine(x, _mm256_permute_ps(x, 0xb1))[0];
+#else
+  x = combine(x, Vec{x[2], x[3], x[0], x[1]});
+  return combine(x, Vec{x[1], x[0], x[3], x[2]})[0];
+#endif
 }
 
-// e^x as 2^n e^r with |r| <= ln(2) / 2. Exactly zero below -80, so masked scores add nothing.
-LLM_INLINE Vec exp(Vec x) {
-  x = select(x > 88.0f, splat(88.0f), x);
-  const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder));
-  const Vec n = shifted - kRounder;
-  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
-  Vec series = splat(1.0f / 720);
-  constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  LLM_UNROLL
-  for (const float term : kTerms) series = fma(series, r, splat(term));
-  return select(x < -80.0f, Vec{}, series * (Vec)(((Bits)shifted + 127) << 23));
-}
+LLM_INLINE float sum_lanes(Vec x) { return fold_lanes(x, [](Vec a, Vec b) { return a + b; }); }
+LLM_INLINE float max_lane(Vec x) { return fold_lanes(x, [](Vec a, Vec b) { return max(a, b); }); }
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }

@@ -2,7 +2,7 @@
 //   Inputs       one row's activations for a group, and stage() to make them from floats
 //   kTileRows    the most rows that it multiplies at once, and tile_vectors() the columns
 //   panel_bytes  the size of one panel
-//   multiply     result[row][column] = inputs[row] x weights, always in the order of the inputs
+//   multiply     sums[row] += inputs[row] x weights, always in the order of the inputs
 //   weight       one value, to look up embeddings
 #pragma once
 

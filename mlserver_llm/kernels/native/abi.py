@@ -8,6 +8,7 @@ import torch
 PANEL = 32
 GROUP = 32
 HEAD_ALIGNMENT = 16
+SHELF = 16
 FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 INTEGER_FORMATS = {8: 3, 4: 4}
 

@@ -69,7 +69,8 @@ class CacheFormat:
         return self.heads * 2 * width * self.dtype.itemsize
 
     def allocate(self, arena: Arena, blocks: int) -> int:
-        return arena.zeros((blocks, BLOCK_SIZE * self.bytes_per_token), torch.uint8).data_ptr()
+        shape = _round_up(blocks, abi.SHELF), BLOCK_SIZE * self.bytes_per_token
+        return arena.zeros(shape, torch.uint8).data_ptr()
 
 
 def _round_up(value: int, step: int) -> int:

@@ -1,0 +1,49 @@
+// Cuts a step's attention into pieces. The plan is the same for every layer and head.
+#pragma once
+
+#include <vector>
+
+#include "attention_tile.h"
+
+namespace llm {
+
+// Rows of one sequence that fall in one KV block.
+struct Span {
+  const int32_t* blocks;
+  int row, position, rows;
+  int first_piece, pieces;
+};
+
+// One segment of a span's context.
+struct Piece {
+  int span;
+  Positions positions;
+  size_t rows_before;  // in all earlier pieces
+};
+
+struct AttentionPlan {
+  explicit AttentionPlan(const Batch& batch) {
+    for (int c = 0, row = 0; c < batch.chunk_count; ++c) {
+      const Chunk& chunk = batch.chunks[c];
+      const int last = chunk.position + chunk.rows;
+      for (int position = chunk.position, end; position < last; position = end) {
+        end = std::min(last, round_up(position + 1, kBlock));
+        const int rows = end - position, span = static_cast<int>(spans.size());
+        spans.push_back({batch.blocks + chunk.first_block, row, position, rows,
+                         static_cast<int>(pieces.size()), ceil_div(end, kSegment)});
+        for (int begin = 0; begin < end; begin += kSegment, piece_rows += rows) {
+          pieces.push_back({span, {begin, std::min(begin + kSegment, end)}, piece_rows});
+        }
+        row += rows;
+        most_rows = std::max(most_rows, rows);
+      }
+    }
+  }
+
+  std::vector<Span> spans;
+  std::vector<Piece> pieces;
+  size_t piece_rows = 0;
+  int most_rows = 0;
+};
+
+}  // namespace llm

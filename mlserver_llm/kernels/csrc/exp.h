@@ -1,0 +1,57 @@
+// Powers of two, for softmax and SiLU.
+#pragma once
+
+#include "simd.h"
+
+namespace llm {
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x in place for x <= 127, to 1e-7. Exactly zero below -100, so masked scores add nothing.
+// The vectors go in step, since each one's operations have to wait for each other.
+template <int Count>
+LLM_INLINE void exp2(Vec (&x)[Count]) {
+  constexpr float kTerms[] = {0.00967151266f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.0f};
+  Vec shifted[Count], fraction[Count], series[Count];
+  LLM_UNROLL
+  for (int i = 0; i < Count; ++i) {
+    shifted[i] = x[i] + kRounder;
+    fraction[i] = x[i] - (shifted[i] - kRounder);
+    series[i] = splat(0.00132647272f);
+  }
+  LLM_UNROLL
+  for (const float term : kTerms) {
+    LLM_UNROLL
+    for (int i = 0; i < Count; ++i) {
+      series[i] = fma(series[i], fraction[i], splat(term));
+      keep_in_order(series[i]);
+    }
+  }
+  LLM_UNROLL
+  for (int i = 0; i < Count; ++i) {
+#if defined(LLM_AVX512)
+    const __mmask16 large = _mm512_cmp_ps_mask(x[i], splat(-100.0f), _CMP_NLT_UQ);
+    x[i] = _mm512_maskz_scalef_ps(large, series[i], shifted[i] - kRounder);
+#else
+    x[i] = select(x[i] < -100.0f, Vec{}, series[i] * (Vec)(((Bits)shifted[i] + 127) << 23));
+#endif
+  }
+}
+
+LLM_INLINE Vec exp2(Vec x) {
+  Vec one[] = {x};
+  exp2(one);
+  return one[0];
+}
+
+template <int Count>
+LLM_INLINE void silu(Vec (&x)[Count]) {
+  Vec powers[Count];
+  LLM_UNROLL
+  for (int i = 0; i < Count; ++i) powers[i] = -max(splat(-127.0f), x[i] * kLog2E);
+  exp2(powers);
+  LLM_UNROLL
+  for (int i = 0; i < Count; ++i) x[i] /= 1.0f + powers[i];
+}
+
+}  // namespace llm

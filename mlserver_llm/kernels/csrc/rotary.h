@@ -1,0 +1,30 @@
+// Rotary position embeddings.
+#pragma once
+
+#include <cmath>
+
+#include "abi.h"
+
+namespace llm {
+
+// A position's `size` / 2 cosines, and then its sines.
+inline void tabulate_rotation(const Rope& rope, int position, int size, float* rotation) {
+  const int half = size / 2;
+  for (int d = 0; d < half; ++d) {
+    const float angle = float(position) * rope.frequencies[d];
+    rotation[d] = std::cos(angle) * rope.scale;
+    rotation[half + d] = std::sin(angle) * rope.scale;
+  }
+}
+
+inline void rotate(float* __restrict x, int size, const float* rotation) {
+  const int half = size / 2;
+  const float *cos = rotation, *sin = rotation + half;
+  for (int d = 0; d < half; ++d) {
+    const float a = x[d], b = x[half + d];
+    x[d] = a * cos[d] - b * sin[d];
+    x[half + d] = b * cos[d] + a * sin[d];
+  }
+}
+
+}  // namespace llm
