@@ -10,7 +10,7 @@ SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2]
 
 .PHONY: serve test lint format clean bench bench-constraints bench-formats bench-memory bench-vllm
 .PHONY: test-backend test-evaluators test-install test-quantized test-slow test-transformers-4 soak
-.PHONY: bench-gpu test-gpu test-triton
+.PHONY: bench-bandwidth bench-gpu bench-speculation test-gpu test-triton
 
 serve: $(VENV)/installed
 	$(BIN)/mlserver start settings_examples/quickstart
@@ -63,7 +63,13 @@ test-quantized: $(VENV)/installed-dev $(QUANTIZED)/made
 
 bench: $(VENV)/installed-dev
 	@test -n "$(PEER)" || { echo "Usage: make bench PEER=<path of llama-server, or its URL>" >&2; exit 2; }
-	$(BIN)/python -m benchmarks.race "$(PEER)" --quantization "$(or $(QUANTIZATION),none)"
+	$(BIN)/python -m benchmarks.race "$(PEER)" --quantization "$(or $(QUANTIZATION),none)" $(ARGS)
+
+bench-bandwidth: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.bandwidth $(ARGS)
+
+bench-speculation: $(VENV)/installed-dev
+	$(BIN)/python -m benchmarks.speculation --quantization "$(or $(QUANTIZATION),none)" $(ARGS)
 
 bench-vllm: $(VENV)/installed-dev
 	@test -n "$(VLLM_PYTHON)" || { echo "Usage: make bench-vllm VLLM_PYTHON=<an interpreter that has vLLM>" >&2; exit 2; }

@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 import tempfile
 import threading
 import time
@@ -11,21 +10,17 @@ from pathlib import Path
 
 import click
 import psutil
-import torch
-import transformers
 
 from benchmarks import servers
-from benchmarks.race import MODEL
+from benchmarks.random_model import write_random_model
 from benchmarks.shapes import LLAMA_3_8B
-from mlserver_llm.checkpoint import Checkpoint
-from mlserver_llm.convert.shards import ShardWriter
 
 
 @click.command()
 def memory() -> None:
     """Needs 16 GB in the temporary folder, which should be on a disk."""
     with tempfile.TemporaryDirectory() as folder:
-        _write_model(Path(folder))
+        write_random_model(LLAMA_3_8B, Path(folder))
         samples, done = [0], threading.Event()
 
         def watch() -> None:
@@ -40,23 +35,6 @@ def memory() -> None:
     click.echo(f"Ready in {server.ready_seconds:.0f} s")
     click.echo(f"One stream: {64 / seconds[1]:.1f} tokens/s")
     click.echo(f"Peak: {max(samples) / 2**30:.2f} GiB; with mapped files, {mapped / 2**30:.2f} GiB")
-
-
-def _write_model(folder: Path) -> None:
-    config = transformers.LlamaConfig(**LLAMA_3_8B)
-    config.save_pretrained(folder)
-    for path in Checkpoint(MODEL).folder.glob("tokenizer*"):
-        shutil.copyfile(path, folder / path.name)
-    with torch.device("meta"):
-        shapes = transformers.LlamaForCausalLM(config).state_dict()
-    shards = ShardWriter(folder)
-    for name, like in shapes.items():
-        values = torch.empty(like.shape, dtype=torch.bfloat16)
-        # One block of rows, repeated, since drawing them all would take minutes.
-        block = torch.randn(128, *like.shape[1:]) * 0.02 + (like.dim() == 1)
-        values.view(-1, *block.shape).copy_(block)
-        shards.add({name: values})
-    shards.close()
 
 
 def _generate(url: str, tokens: int) -> float:

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import click
 
 from benchmarks import servers
 from benchmarks.to_gguf import write_gguf
+from mlserver_llm.bench.workloads import WORKLOADS, Workload
 from mlserver_llm.kernels.native.library import choose_isa
 
 _FEATURES = {
@@ -16,6 +18,8 @@ _FEATURES = {
     "avx512": ["AVX2", "AVX512", "AVX512_VNNI"],
     "avx512_bf16": ["AVX2", "AVX512", "AVX512_VNNI", "AVX512_BF16"],
 }
+_TEMPLATE_TOKENS = 64
+_CONTEXT_STEP = 512
 
 
 class LlamaCpp:
@@ -30,16 +34,26 @@ class LlamaCpp:
 
     def gguf(self, kind: str) -> Path:
         path = self._folder / f"{kind}.gguf"
-        if not path.exists() and kind == "BF16":
-            write_gguf(self._model, path)
-        elif not path.exists():
-            command = [str(self.tool("llama-quantize")), str(self.gguf("BF16")), str(path), kind]
-            subprocess.run(command, capture_output=True, check=True)
+        if not path.exists():
+            # The folder may be kept, so a file gets its name only when it is whole.
+            part = path.with_suffix(".part")
+            if kind == "BF16":
+                write_gguf(self._model, part)
+            else:
+                tool, source = self.tool("llama-quantize"), self.gguf("BF16")
+                subprocess.run([tool, source, part, kind], capture_output=True, check=True)
+            part.rename(path)
         return path
 
-    def serve(self, kind: str, threads: int) -> AbstractContextManager[servers.Server]:
+    def serve(
+        self,
+        kind: str,
+        threads: int,
+        workloads: Sequence[Workload] = tuple(WORKLOADS.values()),
+        more_flags: Sequence[str] = (),
+    ) -> AbstractContextManager[servers.Server]:
         command = [str(self._server), "-m", str(self.gguf(kind)), "-t", str(threads)]
-        return servers.peer([*command, "-np", "16", "-c", "24576"])
+        return servers.peer([*command, *flags_for(workloads), *more_flags])
 
     def _check_build(self) -> None:
         """Some packaged builds use only SSE3. Beating one of those would show nothing."""
@@ -53,3 +67,15 @@ class LlamaCpp:
                     f"{self._server} does not report {feature}, which our kernels would use here. "
                     "Build llama.cpp with -DGGML_NATIVE=ON."
                 )
+
+
+def flags_for(workloads: Sequence[Workload]) -> list[str]:
+    """A slot for each client, each with room for the longest request."""
+    slots = max(workload.clients for workload in workloads)
+    longest = max(w.shared_tokens + w.prompt_tokens[1] + w.new_tokens[1] for w in workloads)
+    longest += _TEMPLATE_TOKENS
+    flags = ["-np", str(slots), "-c", str(slots * (longest + -longest % _CONTEXT_STEP))]
+    if any("top_p" in workload.options for workload in workloads):
+        # By default it cuts the nucleus before it applies the temperature, and we do so after.
+        flags += ["--samplers", "temperature;top_p"]
+    return flags

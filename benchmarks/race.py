@@ -1,26 +1,40 @@
 """Races this runtime against llama.cpp, and prints the table for docs/performance.md."""
 
 import asyncio
+import json
+import os
 import secrets
+import shlex
+import shutil
 import statistics
 import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import click
 
 from benchmarks import servers
 from benchmarks.peer import LlamaCpp
+from benchmarks.random_model import write_random_model
+from benchmarks.shapes import SHAPES
+from benchmarks.workloads import SAMPLING, WORKLOADS
 from mlserver_llm import host
 from mlserver_llm.bench.client import BenchError
 from mlserver_llm.bench.run import Result, measure
-from mlserver_llm.bench.workloads import WORKLOADS, Workload
+from mlserver_llm.bench.workloads import Workload
 from mlserver_llm.kernels.native.library import choose_isa
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_OURS = "mlserver-llm"
 _PEER_FORMATS = {"none": "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+_WORKLOADS_BY_SHAPE = {
+    None: ("solo", "crowd", "rag"),
+    "1.5B": ("solo", "crowd-once"),
+    "8B": ("solo-once", "crowd-small"),
+}
 Start = Callable[[], AbstractContextManager[servers.Server]]
 
 
@@ -31,34 +45,116 @@ class Round:
     ready_seconds: float | None
 
 
+History = dict[str, list[Round]]
+
+
 @click.command()
 @click.argument("peer")
-@click.option("--rounds", default=3, show_default=True, type=click.IntRange(min=1))
+@click.option("--rounds", type=click.IntRange(min=1), help="3, or 1 with --shape.")
 @click.option("--quantization", type=click.Choice(list(_PEER_FORMATS)), default="none")
-def race(peer: str, rounds: int, quantization: str) -> None:
+@click.option("--shape", type=click.Choice(list(SHAPES)), help=f"Random weights, not {MODEL}.")
+@click.option(
+    "--workload",
+    "names",
+    type=click.Choice(list(WORKLOADS)),
+    multiple=True,
+    help="May be repeated. The default suits the model's size.",
+)
+@click.option("--sampled", is_flag=True, help="Temperature 0.8 and top_p 0.95, not greedy.")
+@click.option(
+    "--peer-args",
+    "variants",
+    multiple=True,
+    default=[""],
+    help="More flags for llama-server. If repeated, each set races, and the fastest counts.",
+)
+@click.option(
+    "--work",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Keep the written models in this folder, for the next run.",
+)
+@click.option("--prepare", is_flag=True, help="Only write the models into --work.")
+@click.option(
+    "--json",
+    "report",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Write the results here too, for benchmarks.plot.",
+)
+def race(
+    peer: str,
+    rounds: int | None,
+    quantization: str,
+    shape: str | None,
+    names: tuple[str, ...],
+    sampled: bool,
+    variants: tuple[str, ...],
+    work: Path | None,
+    prepare: bool,
+    report: Path | None,
+) -> None:
     """PEER is the path of a native llama-server, or the URL of a server with the same model."""
-    threads = host.usable_cpus()
-    settings, kind = {"model": MODEL, "quantization": quantization}, _PEER_FORMATS[quantization]
-    contestants: dict[str, Start] = {"mlserver-llm": lambda: servers.ours(settings)}
-    with tempfile.TemporaryDirectory() as folder:
+    if prepare and not work:
+        raise click.UsageError("--prepare needs --work, to keep what it writes.")
+    if "://" in peer and any(variants):
+        raise click.UsageError("--peer-args needs the path of llama-server, not a URL.")
+    if report:
+        report.parent.mkdir(parents=True, exist_ok=True)
+    threads, kind = host.usable_cpus(), _PEER_FORMATS[quantization]
+    rounds = rounds or (1 if shape else 3)
+    workloads = [
+        replace(WORKLOADS[name], options=SAMPLING if sampled else {})
+        for name in dict.fromkeys(names or _WORKLOADS_BY_SHAPE[shape])
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (work or Path(scratch)) / (shape or Path(MODEL).name)
+        folder.mkdir(parents=True, exist_ok=True)
+        model = _random_model(shape, folder) if shape else MODEL
+        settings = {"model": model, "quantization": quantization}
+        contestants: dict[str, Start] = {_OURS: partial(servers.ours, settings)}
         if "://" in peer:
             contestants["peer, build unchecked"] = lambda: nullcontext(servers.Server(peer))
         else:
-            llama = LlamaCpp(peer, MODEL, Path(folder))
-            contestants[f"llama.cpp {kind}"] = lambda: llama.serve(kind, threads)
+            llama = LlamaCpp(peer, model, folder)
+            llama.gguf(kind)
+            for flags in variants:
+                start = partial(llama.serve, kind, threads, workloads, shlex.split(flags))
+                contestants[f"llama.cpp {kind} {flags}".strip()] = start
+        os.sync()  # or the files would be flushed during someone's turn
+        if prepare:
+            return
+        history = _take_turns(contestants, workloads, rounds)
 
-        history: dict[str, list[Round]] = {name: [] for name in contestants}
-        for _ in range(rounds):
-            # They take turns on the same prompts, so that a noisy minute hurts both.
-            seed = secrets.randbits(32)
-            for name, start in contestants.items():
-                history[name].append(done := run_round(start, seed, list(WORKLOADS.values())))
-                scores = (f"{r.workload} {r.tokens_per_s:.1f}" for r in done.results)
-                click.echo(f"{name}: {', '.join(scores)}", err=True)
+    title = f"Random weights, {shape}" if shape else Path(MODEL).name
+    setup = {"quantization": quantization, "sampled": sampled, "threads": threads}
+    setup |= {"isa": choose_isa()}
+    stated = ", ".join(f"{key}={value}" for key, value in setup.items())
+    click.echo(f"\n{title}, {stated}, median of {rounds}\n\n{_table(history)}")
+    if report:
+        content = {"model": title, **setup, "peer_format": kind, "scores": scores(history)}
+        content["rounds"] = {name: list(map(asdict, done)) for name, done in history.items()}
+        report.write_text(json.dumps(content, indent=2))
 
-    setup = f"quantization={quantization}, {threads} threads, isa={choose_isa()}"
-    click.echo(f"\n{MODEL}, {setup}, median of {rounds}\n")
-    click.echo(_table(history))
+
+def _random_model(shape: str, folder: Path) -> str:
+    if not (model := folder / "model").exists():
+        part = folder / "model.part"
+        shutil.rmtree(part, ignore_errors=True)
+        part.mkdir()
+        write_random_model(SHAPES[shape], part)
+        part.rename(model)
+    return str(model)
+
+
+def _take_turns(contestants: dict[str, Start], workloads: list[Workload], rounds: int) -> History:
+    """On the same prompts, so that a noisy minute hurts all."""
+    history: History = {name: [] for name in contestants}
+    for _ in range(rounds):
+        seed = secrets.randbits(32)
+        for name, start in contestants.items():
+            history[name].append(done := run_round(start, seed, workloads))
+            speeds = (f"{r.workload} {r.tokens_per_s:.2f}" for r in done.results)
+            click.echo(f"{name}: {', '.join(speeds)}", err=True)
+    return history
 
 
 def run_round(start: Start, seed: int, workloads: list[Workload]) -> Round:
@@ -72,26 +168,48 @@ def run_round(start: Start, seed: int, workloads: list[Workload]) -> Round:
         return Round(results, server.peak_bytes(), server.ready_seconds)
 
 
-def _table(history: dict[str, list[Round]]) -> str:
-    rows = [["Server", *(f"`{name}`" for name in WORKLOADS), "Peak memory", "Ready in"]]
+def scores(history: History) -> dict[str, dict[str, float]]:
+    """For each workload, our median and that of the peer which is fastest on it."""
+    ours = _speeds(history[_OURS])
+    peers = [_speeds(rounds) for name, rounds in history.items() if name != _OURS]
+    return {
+        workload: {
+            "ours": statistics.median(values),
+            "peer": max(statistics.median(peer[workload]) for peer in peers),
+        }
+        for workload, values in ours.items()
+    }
+
+
+def _speeds(rounds: list[Round]) -> dict[str, list[float]]:
+    by_workload = zip(*(done.results for done in rounds), strict=True)
+    return {results[0].workload: [r.tokens_per_s for r in results] for results in by_workload}
+
+
+def _table(history: History) -> str:
+    ratios = {name: pair["ours"] / pair["peer"] for name, pair in scores(history).items()}
+    rows = [["Server", *(f"`{name}`" for name in ratios), "Peak memory", "Ready in"]]
     rows.append(["---"] * len(rows[0]))
-    medians = []
     for name, rounds in history.items():
-        by_workload = zip(*(done.results for done in rounds), strict=True)
-        scores = [[result.tokens_per_s for result in results] for results in by_workload]
-        medians.append([statistics.median(values) for values in scores])
         peaks = [done.peak_bytes for done in rounds if done.peak_bytes]
         starts = [done.ready_seconds for done in rounds if done.ready_seconds]
         rows.append(
             [
                 name,
-                *(f"{statistics.median(s):.1f} ({min(s):.0f} to {max(s):.0f})" for s in scores),
+                *map(_cell, _speeds(rounds).values()),
                 f"{max(peaks) / 1e9:.2f} GB" if peaks else "",
                 f"{statistics.median(starts):.1f} s" if starts else "",
             ]
         )
-    rows.append(["Ratio", *(f"{a / b:.2f}x" for a, b in zip(*medians, strict=True)), "", ""])
+    rows.append(["Ratio", *(f"{ratio:.2f}x" for ratio in ratios.values()), "", ""])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _cell(speeds: list[float]) -> str:
+    median = statistics.median(speeds)
+    places = 2 if median < 10 else 1
+    spread = f" ({min(speeds):.{places - 1}f} to {max(speeds):.{places - 1}f})"
+    return f"{median:.{places}f}{spread if len(speeds) > 1 else ''}"
 
 
 if __name__ == "__main__":

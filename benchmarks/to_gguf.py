@@ -1,12 +1,14 @@
-"""Writes a SmolLM2 checkpoint as BF16 GGUF, so that llama.cpp runs the very same weights."""
+"""Writes a Llama with SmolLM2's tokenizer as BF16 GGUF, so that llama.cpp runs the same weights."""
 
+import math
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from mlserver_llm.checkpoint import Checkpoint
+from mlserver_llm.weights.files import TensorFiles
 
 
 def write_gguf(model: str, target: Path) -> None:
@@ -28,22 +30,27 @@ def write_gguf(model: str, target: Path) -> None:
     _add_tokenizer(out, checkpoint)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for file in checkpoint.fetch_weights():
-        for name, weight in load_file(file).items():
-            if name.endswith("q_proj.weight"):
-                weight = _interleave_rotary_halves(weight, heads)
-            elif name.endswith("k_proj.weight"):
-                weight = _interleave_rotary_halves(weight, kv_heads)
-            gguf_name = str(names.get_name(name, (".weight",)))
-            if weight.dim() == 1:
-                out.add_tensor(gguf_name, weight.float().numpy())
-            else:
-                raw = weight.bfloat16().contiguous().view(torch.uint8).numpy()
-                out.add_tensor(gguf_name, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
-
+    files = TensorFiles(checkpoint.name, checkpoint.fetch_weights())
+    # The table of tensors comes first, so that their data can follow one at a time.
+    for name, shape in files.shapes.items():
+        gguf_name, count = str(names.get_name(name, (".weight",))), math.prod(shape)
+        if len(shape) == 1:
+            out.add_tensor_info(gguf_name, shape, np.dtype(np.float32), 4 * count)
+        else:
+            bfloat16 = gguf.GGMLQuantizationType.BF16
+            out.add_tensor_info(gguf_name, shape, np.dtype(np.int16), 2 * count, bfloat16)
     out.write_header_to_file()
     out.write_kv_data_to_file()
-    out.write_tensors_to_file()
+    out.write_ti_data_to_file()
+
+    for name in files.shapes:
+        weight = files.read(name)
+        if name.endswith("q_proj.weight"):
+            weight = _interleave_rotary_halves(weight, heads)
+        elif name.endswith("k_proj.weight"):
+            weight = _interleave_rotary_halves(weight, kv_heads)
+        stored = weight.float() if weight.dim() == 1 else weight.bfloat16().view(torch.int16)
+        out.write_tensor_data(stored.contiguous().numpy())
     out.close()
 
 

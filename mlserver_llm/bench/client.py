@@ -20,6 +20,7 @@ class Timing:
     """Of each chunk that had text, or the finish."""
     prompt_tokens: int
     new_tokens: int
+    text: str
 
 
 class ChatClient:
@@ -49,9 +50,10 @@ class ChatClient:
             **({"response_format": constrained} if call.schema else {"ignore_eos": True}),
             "stream": True,
             "stream_options": {"include_usage": True},
+            **call.options,
         }
         arrivals: list[float] = []
-        sent, usage = time.perf_counter(), None
+        sent, usage, text = time.perf_counter(), None, ""
         async with self._session.post(self._url, json=body) as response:
             if response.status != 200:
                 detail = (await response.text())[:500]
@@ -65,9 +67,10 @@ class ChatClient:
                     raise BenchError(f"{self._url} failed in mid-stream: {chunk['error']}")
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or ():
+                    text += choice["delta"].get("content") or ""
                     has_text = any(value for key, value in choice["delta"].items() if key != "role")
                     if has_text or (choice.get("finish_reason") and not arrivals):
                         arrivals.append(time.perf_counter())
         if not usage or not arrivals:
             raise BenchError(f"{self._url} streamed no usage, so its tokens can't be counted.")
-        return Timing(sent, arrivals, usage["prompt_tokens"], usage["completion_tokens"])
+        return Timing(sent, arrivals, usage["prompt_tokens"], usage["completion_tokens"], text)

@@ -3,7 +3,8 @@
 import asyncio
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -39,36 +40,55 @@ async def measure(
     api_key: str | None = None,
     on_request_done: Callable[[Workload], None] = lambda _: None,
 ) -> list[Result]:
-    async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS),
-        # Some servers close a connection after a stream without saying so.
-        connector=aiohttp.TCPConnector(force_close=True),
-    ) as session:
-        client = ChatClient(session, url, model)
-        words = random_words(random.Random(seed), _WARM_UP_WORDS)
-        warm_up = await client.time(Call([{"role": "user", "content": words}], new_tokens=16))
-        template_tokens = max(0, warm_up.prompt_tokens - _WARM_UP_WORDS)
+    async with connected(url, model, api_key) as client:
+        template_tokens = await warm_up(client, seed)
         return [
             await _run(client, workload, workload.calls(seed, template_tokens), on_request_done)
             for workload in workloads
         ]
 
 
+@asynccontextmanager
+async def connected(
+    url: str, model: str | None, api_key: str | None = None
+) -> AsyncIterator[ChatClient]:
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+        timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=_SILENCE_SECONDS),
+        # Some servers close a connection after a stream without saying so.
+        connector=aiohttp.TCPConnector(force_close=True),
+    ) as session:
+        yield ChatClient(session, url, model)
+
+
+async def warm_up(client: ChatClient, seed: int) -> int:
+    """Gives the count of tokens that the server's chat template adds to a lone user message."""
+    words = random_words(random.Random(seed), _WARM_UP_WORDS)
+    timing = await client.time(Call([{"role": "user", "content": words}], new_tokens=16))
+    return max(0, timing.prompt_tokens - _WARM_UP_WORDS)
+
+
+async def send_all(
+    client: ChatClient, calls: list[Call], clients: int, on_done: Callable[[], None] = lambda: None
+) -> tuple[list[Timing], float]:
+    """Gives the timings in the order of the calls, and the seconds that all of them took."""
+    timings: dict[int, Timing] = {}
+    remaining = enumerate(calls)
+
+    async def one_client() -> None:
+        for index, call in remaining:
+            timings[index] = await client.time(call)
+            on_done()
+
+    start = time.perf_counter()
+    await asyncio.gather(*(one_client() for _ in range(clients)))
+    return [timings[index] for index in range(len(calls))], time.perf_counter() - start
+
+
 async def _run(
     client: ChatClient, workload: Workload, calls: list[Call], on_done: Callable[[Workload], None]
 ) -> Result:
-    timings: list[Timing] = []
-    remaining = iter(calls)
-
-    async def one_client() -> None:
-        for call in remaining:
-            timings.append(await client.time(call))
-            on_done(workload)
-
-    start = time.perf_counter()
-    await asyncio.gather(*(one_client() for _ in range(workload.clients)))
-    seconds = time.perf_counter() - start
+    timings, seconds = await send_all(client, calls, workload.clients, lambda: on_done(workload))
     generated = sum(timing.new_tokens for timing in timings)
     return Result(
         workload=workload.name,

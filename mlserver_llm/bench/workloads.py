@@ -1,7 +1,7 @@
 """The workloads: fixed lengths, and words that are new for each seed, so that no run is cached."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 # Common enough to be one token each in the usual vocabularies.
@@ -21,6 +21,8 @@ class Call:
     messages: list[dict[str, str]]
     new_tokens: int
     schema: dict[str, Any] | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    """Laid over the request's body, which is greedy and ignores EOS."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Workload:
     """A system prompt that every request begins with, besides `prompt_tokens`."""
     schema: dict[str, Any] | None = None
     """For constrained replies. It must need more than `new_tokens`."""
+    options: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def calls(self, seed: int, template_tokens: int) -> list[Call]:
         """`template_tokens` is what the server's chat template adds to a lone user message."""
@@ -46,7 +49,8 @@ class Workload:
         for _ in range(self.requests):
             count = max(8, lengths.randint(*self.prompt_tokens) - template_tokens)
             user = {"role": "user", "content": random_words(words, count)}
-            calls.append(Call([*shared, user], lengths.randint(*self.new_tokens), self.schema))
+            new_tokens = lengths.randint(*self.new_tokens)
+            calls.append(Call([*shared, user], new_tokens, self.schema, self.options))
         return calls
 
 
