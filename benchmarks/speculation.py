@@ -27,7 +27,7 @@ _METHODS: dict[str, dict[str, Any]] = {
     "draft": {"method": "draft", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
 }
 _NAMES = ("edit", "prose", "solo", "crowd", "crowd-sampled")
-_COUNTERS = ("speculative_proposed_tokens_total", "speculative_accepted_tokens_total")
+_COUNTERS = ("speculative_guessed_tokens_total", "speculative_accepted_tokens_total")
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Turn:
 
     timings: list[Timing]
     seconds: float
-    proposed: float
+    guessed: float
     accepted: float
 
     @property
@@ -123,8 +123,8 @@ async def _round(targets: dict[str, Target], calls: list[Call], clients: int) ->
     turns = {}
     for method, target in targets.items():
         counts = zip(_COUNTERS, before[method], strict=True)
-        proposed, accepted = (target.metric(counter) - start for counter, start in counts)
-        turns[method] = Turn(timings[method], seconds[method], proposed, accepted)
+        guessed, accepted = (target.metric(counter) - start for counter, start in counts)
+        turns[method] = Turn(timings[method], seconds[method], guessed, accepted)
     return turns
 
 
@@ -148,11 +148,11 @@ def _note_failed_edits(turn: Turn) -> None:
 
 def _cells(off: list[Turn], on: list[Turn]) -> list[str]:
     ratios = [b.tokens_per_s / a.tokens_per_s for a, b in zip(off, on, strict=True)]
-    proposed, accepted = sum(turn.proposed for turn in on), sum(turn.accepted for turn in on)
+    guessed, accepted = sum(turn.guessed for turn in on), sum(turn.accepted for turn in on)
     return [
         *(f"{statistics.median(turn.tokens_per_s for turn in turns):.1f}" for turns in (off, on)),
         f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-        f"{accepted / proposed:.0%} of {proposed:.0f}" if proposed else "none made",
+        f"{accepted / guessed:.0%} of {guessed:.0f}" if guessed else "none made",
     ]
 
 

@@ -46,12 +46,13 @@ def summarize_orders(orders, tax_rate):
 _NOTICE = """\
 The town libary will close for repairs on the first Monday of March and open six weeks later. \
 During that time, books can be returned to the box outside the post office, and no fines will be \
-charged. The reading room is getting a new roof, better lamps and a ramp at the side entrance. \
-Members who have reserved a title will recieve a message when it is ready. They can collect it from \
-the van that parks by the market on Wednesdays and Saturdays. The story hour for children moves to \
-the school hall at the usual time. We apologize for the trouble, and we beleive the building \
-will be warmer and brighter when the work is done. If you would like to help us pack the shelves, \
-please leave your name at the front desk before the end of February, and bring a pair of gloves."""
+charged. The reading room is getting a new roof, better lamps, and a ramp at the side entrance. \
+Members who have reserved a title will recieve a message when it is ready. They can collect it \
+from the van that parks by the market on Wednesdays and Saturdays. The story hour for children \
+moves to the school hall at the usual time. We apologize for the trouble, and we beleive the \
+building will be warmer and brighter when the work is done. If you would like to help us pack the \
+shelves, please leave your name at the front desk before the end of February, and bring a pair \
+of gloves."""
 
 _SERVICE = {
     "name": "billing",
@@ -81,9 +82,9 @@ Tom Whitfield"""
 
 EDITS = (
     Edit(
-        "Rewrite this function with the variable `acc` renamed to `total`. Give only the code.",
+        "Repeat the code above exactly, but rename `tax_rate` to `vat_rate`.",
         _FUNCTION,
-        {"acc": "total"},
+        {"tax_rate": "vat_rate"},
     ),
     Edit(
         "Repeat the text above word for word, with its spelling mistakes corrected.",

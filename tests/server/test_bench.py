@@ -1,9 +1,12 @@
+import asyncio
 import json
 import socket
 
 from click.testing import CliRunner
 
-from mlserver_llm.bench.workloads import WORKLOADS
+from benchmarks.workloads import SAMPLING
+from mlserver_llm.bench.run import connected, send_all
+from mlserver_llm.bench.workloads import WORKLOADS, Call
 from mlserver_llm.cli import main
 
 
@@ -18,6 +21,23 @@ def test_json_report(server):
     assert result["tokens_per_s"] == 3 * 96 / result["seconds"]
     for times in (result["first_token_ms"], result["inter_token_ms"]):
         assert 0 < times["p50"] <= times["p90"] <= times["p99"]
+
+
+def test_options_reach_the_server_and_replies_keep_the_order_of_the_calls(server):
+    messages = [{"role": "user", "content": "Write a poem."}]
+    calls = [
+        Call(messages, length, options=SAMPLING | {"seed": seed})
+        for length, seed in ((16, 1), (8, 1), (8, 2))
+    ]
+
+    async def send():
+        async with connected(server.url, "chat") as client:
+            return await send_all(client, calls, clients=3)
+
+    (long, short, other), _ = asyncio.run(send())
+    assert len(long.text) > len(short.text)
+    assert long.text.startswith(short.text)
+    assert not long.text.startswith(other.text)
 
 
 def test_a_server_that_refuses_or_is_absent_gets_a_plain_message(server):
