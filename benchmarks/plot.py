@@ -9,7 +9,7 @@ import click
 
 # There is no background, so these must be legible on white and on black.
 _TEXT, _OURS, _PEER = "#737b85", "#2f81f7", "#d9730d"
-_WIDTH, _BARS_LEFT, _BARS_WIDTH = 760, 110, 420
+_WIDTH, _BARS_LEFT, _BARS_WIDTH = 790, 110, 410
 _ROW, _BAR = 20, 14
 
 
@@ -63,7 +63,7 @@ def _row(y: int, workload: str, ours: float, peer: float, unit: float) -> list[s
         f'<rect x="{_BARS_LEFT}" y="{top}" width="{length:.1f}" height="{_BAR}" fill="{_OURS}"/>',
         _mark(_BARS_LEFT + unit, top - (_ROW - _BAR) // 2),
         _text(after, y, f"{ours / peer:.2f}x", f'font-weight="bold" fill="{_OURS}"'),
-        _text(after + 50, y, f"{_speed(ours)} against {_speed(peer)} tokens/s"),
+        _text(after + 58, y, f"{_speed(ours)} against {_speed(peer)} tokens/s"),
     ]
 
 

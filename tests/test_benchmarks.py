@@ -109,7 +109,7 @@ def test_the_plot_holds_us_against_the_fastest_peer_on_each_workload():
     picture = ElementTree.fromstring(plot.draw([report | {"sampled": False, "isa": "avx2"}]))
     assert {"0.50x", "4.00x", "A & B · int8 against Q8_0 · AVX2 only"} <= set(picture.itertext())
     solo, rag = (float(e.get("width")) for e in picture if e.get("height") == "14")
-    assert rag == 8 * solo
+    assert rag / solo == pytest.approx(8, rel=0.01)
 
 
 def test_a_reply_that_speculation_changed_fails_the_benchmark():
