@@ -1,0 +1,88 @@
+"""What a sequence's options ask of its row of logits, as arrays that either sampler can apply."""
+
+import hashlib
+import math
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlserver_llm.engine.sequence import Sequence
+
+Ids = NDArray[np.int64]
+Floats = NDArray[np.float32]
+
+# Beyond it float32 ends, and a barred token's logit would be infinity over infinity.
+_HOTTEST = 1e30
+# The last few tokens may be guesses, which are taken back.
+_UNSETTLED = 32
+_MOST_UNCONVERTED = 128
+
+
+@dataclass(frozen=True)
+class Change:
+    """`logit + amount`, or with `scales` the repetition penalty."""
+
+    ids: Ids
+    """An id that comes twice has the same amount, and is changed once."""
+    amounts: Floats
+    scales: bool = False
+
+
+def changes(sequence: Sequence) -> list[Change]:
+    """In order: biases, the repetition penalty, the other penalties, and `min_tokens`."""
+    sampling, found = sequence.job.sampling, []
+    if biases := sampling.logit_bias and dict(sampling.logit_bias):
+        amounts = np.fromiter(biases.values(), np.float32)
+        found.append(Change(np.fromiter(biases, np.int64), amounts))
+    counts_reply = sampling.presence_penalty or sampling.frequency_penalty
+    if sampling.repetition_penalty != 1 or counts_reply:
+        ids = _token_array(sequence)
+        if sampling.repetition_penalty != 1:
+            amounts = np.full(len(ids), sampling.repetition_penalty, np.float32)
+            found.append(Change(ids, amounts, scales=True))
+        if counts_reply:
+            ids, counts = np.unique(ids[len(sequence.job.prompt) :], return_counts=True)
+            costs = sampling.presence_penalty + counts * sampling.frequency_penalty
+            found.append(Change(ids, -costs.astype(np.float32)))
+    if sampling.min_tokens and sequence.generated < sampling.min_tokens:
+        ids = np.fromiter(sequence.stop_ids, np.int64)
+        found.append(Change(ids, np.full(len(ids), -math.inf, np.float32)))
+    return found
+
+
+def barred(sequence: Sequence, width: int) -> NDArray[np.bool_] | None:
+    """The tokens that its constraint rules out, if it has one."""
+    if not sequence.guide:
+        return None
+    mask: NDArray[np.bool_]
+    mask = np.frombuffer(sequence.guide.allowed()[:width].ljust(width, b"\0"), np.uint8) == 0
+    return mask
+
+
+def temperature(sequence: Sequence) -> float:
+    return min(sequence.job.sampling.temperature, _HOTTEST)
+
+
+def uniform(sequence: Sequence) -> float:
+    """The number in [0, 1) that picks its next token."""
+    key = f"{sequence.seed}:{len(sequence.tokens)}".encode()
+    return int.from_bytes(hashlib.blake2b(key, digest_size=6).digest(), "big") / 2**48
+
+
+_converted: dict[int, tuple[list[int], Ids]] = {}
+"""By the identity of a job, for as long as it lives."""
+
+
+def _token_array(sequence: Sequence) -> Ids:
+    """`np.array(sequence.tokens)`. Comparing a list is far cheaper than converting it again."""
+    tokens, key = sequence.tokens, id(sequence.job)
+    if key not in _converted:
+        _converted[key] = [], np.empty(0, np.int64)
+        weakref.finalize(sequence.job, _converted.pop, key)
+    head, array = _converted[key]
+    if len(tokens) - len(head) > _MOST_UNCONVERTED or tokens[: len(head)] != head:
+        head = tokens[:-_UNSETTLED]
+        _converted[key] = head, (array := np.array(head, np.int64))
+    return np.concatenate([array, np.array(tokens[len(head) :], np.int64)])
