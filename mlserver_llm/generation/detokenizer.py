@@ -32,6 +32,11 @@ class Detokenizer:
     def push(self, token: int) -> str:
         if token in self._tokenizer.special_ids and token not in self._shown:
             return ""
+        if self._tokenizer.is_byte_level and self._boundary == len(self._window):
+            text = self._tokenizer.decode_one(token)
+            if text and _INCOMPLETE not in text:
+                self._window, self._sent, self._boundary = [token], len(text), 1
+                return text
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
         whole = text.rstrip(_INCOMPLETE)

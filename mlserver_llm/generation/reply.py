@@ -9,6 +9,8 @@ from mlserver_llm.generation.request import Delta, Finish, Reason, Token, join
 from mlserver_llm.generation.stops import StopStrings
 from mlserver_llm.generation.transcript import Transcript
 
+_NOTHING = Delta("")
+
 
 class Reply:
     def __init__(
@@ -37,22 +39,25 @@ class Reply:
         """Goes token by token, so that the result is the same however the events were grouped."""
         for event in events:
             self._cached_tokens = event.cached_tokens or self._cached_tokens
-            pieces = [(self._text_of(token), 1) for token in event.tokens]
             if self._transcript:
                 self._transcript.add_prompt(event.prompt_logprobs)
-            for index, (piece, tokens) in enumerate(pieces or [(event.text, event.text_tokens)]):
-                if self._transcript and pieces:
-                    self._transcript.add(event.tokens[index], piece, event.logprobs[index])
-                self._tokens += tokens
-                self._add(piece)
-                if self._stops.found or (self._reader and self._reader.done):
+            for index, token in enumerate(event.tokens):
+                piece = "" if token in self._stop_ids else self._detokenizer.push(token)
+                if self._transcript:
+                    self._transcript.add(token, piece, event.logprobs[index])
+                if self._ends_with(piece, 1):
                     return self._last("stop")
+            if not event.tokens and self._ends_with(event.text, event.text_tokens):
+                return self._last("stop")
             if event.finish_reason:
                 return self._last(event.finish_reason)
         return self._delta()
 
-    def _text_of(self, token: int) -> str:
-        return "" if token in self._stop_ids else self._detokenizer.push(token)
+    def _ends_with(self, piece: str, tokens: int) -> bool:
+        """Adds the piece, and says whether the reply stops there."""
+        self._tokens += tokens
+        self._add(piece)
+        return self._stops.found or (self._reader is not None and self._reader.done)
 
     def _add(self, piece: str, last: bool = False) -> None:
         """Stop strings are looked for in the content alone."""
@@ -63,6 +68,8 @@ class Reply:
             if read.reasoning or read.calls:
                 self._read.append(read)
             piece = read.text
+            if reader.is_needless:
+                self._reader = None
         text = stops.push(piece, self._tokens > self._job.sampling.min_tokens)
         text += stops.held if last else ""
         if self._transcript and reader and not reader.verbatim:
@@ -82,7 +89,7 @@ class Reply:
         return self._delta(Finish(reason, *counts, at_stop_string=self._stops.found))
 
     def _delta(self, finish: Finish | None = None) -> Delta:
-        read = join(self._read) if self._read else Delta("")
+        read = join(self._read) if self._read else _NOTHING
         delta = Delta(self._text, finish, self._entries, read.reasoning, read.calls)
         self._text, self._entries, self._read = "", [], []
         return delta

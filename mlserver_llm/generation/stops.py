@@ -12,6 +12,8 @@ class StopStrings:
         self.found = False
 
     def push(self, piece: str, armed: bool = True) -> str:
+        if not self._stops:
+            return piece
         text, seen = self.held + piece, len(self.held)
         # Only a match that ends in the new piece counts: an earlier one came before `min_tokens`.
         starts = [(text.find(stop, max(0, seen - len(stop) + 1)), stop) for stop in self._stops]

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import decoders, normalizers
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.errors import LoadError, summarise
@@ -17,6 +17,7 @@ from mlserver_llm.errors import LoadError, summarise
 _HIDER = "".join(chr(0xFDD0 + secrets.randbelow(32)) for _ in range(12))
 # Models load side by side, and transformers' lazy imports fail when two threads race for them.
 _LOADING = threading.Lock()
+_MOST_CACHED_TOKENS = 1 << 15
 
 
 class Tokenizer:
@@ -41,10 +42,17 @@ class Tokenizer:
         self._marker_pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._hide = functools.cache(self._hidden_form)
         self.spell = functools.cache(self._spell)
+        self.decode_one = functools.lru_cache(_MOST_CACHED_TOKENS)(lambda i: self.decode([i]))
 
-        if backend := getattr(pretrained, "backend_tokenizer", None):
+        backend: Any = getattr(pretrained, "backend_tokenizer", None)
+        if backend:
             own = [backend.normalizer] if backend.normalizer is not None else []
             backend.normalizer = normalizers.Sequence([normalizers.Replace(_HIDER, ""), *own])
+        self._decoding = backend if backend and _decodes_plainly(pretrained) else None
+        self.is_byte_level = bool(self._decoding) and isinstance(
+            backend.decoder, decoders.ByteLevel
+        )
+        """If so, a token that is whole characters has the same text wherever it stands."""
         # The first call resets truncation and padding; later ones only read, so threads can share.
         self._letter = self.encode("a")
 
@@ -79,7 +87,11 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
+        text: str
+        if self._decoding:  # transformers' wrapper takes several times as long as the work
+            text = self._decoding.decode(ids, skip_special_tokens=False)
+        else:
+            text = self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
         return text
 
     def special(self, markers: Sequence[str]) -> dict[int, str]:
@@ -121,3 +133,13 @@ class Tokenizer:
             return hidden
         # This tokenizer finds markers after normalising, so only a visible change will do.
         return f"{marker[0]} {marker[1:]}"
+
+
+def _decodes_plainly(pretrained: Any) -> bool:
+    """Whether its class leaves decoding to the `tokenizers` library, as nearly all do."""
+    from transformers import PreTrainedTokenizerFast
+
+    return all(
+        getattr(type(pretrained), name, None) is getattr(PreTrainedTokenizerFast, name)
+        for name in ("decode", "_decode")
+    )

@@ -20,15 +20,18 @@ from mlserver_llm.generation.options import ALIASES, Options, parse_options
 from mlserver_llm.generation.preparation import Prepared
 from mlserver_llm.generation.request import Delta, Request
 from mlserver_llm.protocols import keys, registry
+from mlserver_llm.protocols.backlog import short_backlog
 from mlserver_llm.protocols.body import read_body
 from mlserver_llm.protocols.failures import Failure, explain
 from mlserver_llm.protocols.rows import Rounds, collect_rows, stream_rows
 from mlserver_llm.validation import describe
 
 Json = dict[str, Any]
-Chunks = AsyncGenerator[Json, None]
+Chunks = AsyncGenerator[Json | bytes, None]
+"""As `bytes`, a chunk is JSON already."""
 
 _CLIENT_LEFT = 499
+_SMALL_BODY_BYTES = 16 << 10  # read in less time than it takes to hand it to a thread
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -41,8 +44,8 @@ class Framing:
     after: bytes
     end: bytes = b""
 
-    def frame(self, chunk: Json) -> bytes:
-        return self.before + to_json(chunk) + self.after
+    def frame(self, chunk: Json | bytes) -> bytes:
+        return self.before + (chunk if isinstance(chunk, bytes) else to_json(chunk)) + self.after
 
 
 EVENTS = Framing("text/event-stream", b"data: ", b"\n\n")
@@ -106,20 +109,24 @@ async def answer(http: HttpRequest, shape: type[Call], **from_url: Any) -> Respo
     """`from_url` has the fields that the URL decides, in place of the body."""
     try:
         keys.check(http.headers)
-        call = await asyncio.to_thread(read_call, shape, await read_body(http))
-        return await _unless_left(_serve(call.model_copy(update=from_url)), http)
+        body = await read_body(http)
+        if len(body) <= _SMALL_BODY_BYTES:
+            call = read_call(shape, body)
+        else:
+            call = await asyncio.to_thread(read_call, shape, body)
+        return await _unless_left(_serve(call.model_copy(update=from_url), http), http)
     except ClientDisconnect:
         return Response(status_code=_CLIENT_LEFT)
     except Exception as error:
         return refuse(shape, error)
 
 
-async def _serve(call: Call) -> Response:
+async def _serve(call: Call, http: HttpRequest) -> Response:
     # Nothing is awaited between these two, so a model that is being replaced waits for the call.
     name, generator = registry.find(call.model)
     rows = await generator.prepare(partial(call.requests, generator), call.streamed, call.identity)
     if call.streamed:
-        return _stream(call, name, generator, rows)
+        return _stream(call, name, generator, rows, http)
     replies = await collect_rows(generator, rows)
     if any(reply.tokens for reply in replies):
         # Logprobs can run to megabytes, and other streams must not wait for them.
@@ -150,14 +157,17 @@ async def _unless_left(work: Awaitable[Response], http: HttpRequest) -> Response
         left.cancel()
 
 
-def _stream(call: Call, model: str, generator: Generator, rows: list[Prepared]) -> Response:
+def _stream(
+    call: Call, model: str, generator: Generator, rows: list[Prepared], http: HttpRequest
+) -> Response:
     framing = call.framing
 
     async def frames() -> AsyncGenerator[bytes, None]:
         try:
-            async with aclosing(stream_rows(generator, rows)) as rounds:
-                async for chunk in call.chunks(model, rounds, len(rows)):
-                    yield framing.frame(chunk)
+            with short_backlog(http):
+                async with aclosing(stream_rows(generator, rows)) as rounds:
+                    async for chunk in call.chunks(model, rounds, len(rows)):
+                        yield framing.frame(chunk)
         except Exception as error:
             yield framing.frame(call.error(explain(error)))
         if framing.end:

@@ -106,8 +106,7 @@ class Dispatcher:
             (self._suspects if ticket in self._suspects else self._line).remove(ticket)
         if ticket is self._alone:
             self._alone = None
-        ticket.failure = failure
-        ticket.changed.set()
+        ticket.end(failure)
 
     def _advance(self) -> None:
         if self._worker:

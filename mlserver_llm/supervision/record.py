@@ -8,6 +8,9 @@ from mlserver_llm.supervision.metrics import Meter
 
 logger = logging.getLogger("mlserver.llm")
 
+# A model's step empties the CPU's caches, so metrics cost far less in batches than token by token.
+_PUBLISH_SECONDS = 0.25
+
 
 class Record:
     def __init__(self, meter: Meter, identity: str) -> None:
@@ -16,6 +19,8 @@ class Record:
         self._meter = meter
         self._arrived = time.monotonic()
         self._began: dict[str, float] = {}
+        self._unpublished: list[tuple[int, float | None]] = []
+        self._publish_at = 0.0
 
     @property
     def age_s(self) -> float:
@@ -28,11 +33,22 @@ class Record:
             self._meter.queue_time.observe(queued_s)
             self._meter.first_token.observe(now - self._arrived)
 
-    def gain(self, tokens: int, since_last_s: float | None) -> None:
+    def gain(self, tokens: int, since_last_s: float | None, now: float) -> None:
         self.generated_tokens += tokens
-        self._meter.generated_tokens.inc(tokens)
-        if since_last_s is not None:
-            self._meter.between_tokens.observe(since_last_s / tokens)
+        self._unpublished.append((tokens, since_last_s))
+        if now >= self._publish_at:
+            self._publish_at = now + _PUBLISH_SECONDS
+            self.publish()
+
+    def publish(self) -> None:
+        """Brings the metrics of its tokens up to date."""
+        gains, self._unpublished = self._unpublished, []
+        if gains:
+            self._meter.generated_tokens.inc(sum(tokens for tokens, _ in gains))
+        for tokens, since_last_s in gains:
+            if since_last_s is not None:
+                for _ in range(tokens):  # those that came together share the wait
+                    self._meter.between_tokens.observe(since_last_s / tokens)
 
     def close(self, outcome: str) -> None:
         meter, total_s = self._meter, self.age_s

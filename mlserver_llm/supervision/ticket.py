@@ -49,6 +49,7 @@ class Ticket:
     def strike(self) -> None:
         self._strikes += 1
         self._count_at_strike = self._count
+        self._record.publish()  # its next token may be long in coming
 
     def next_job(self, limits: Capabilities, encode: Encode) -> Job | None:
         """What is left to do; `None` if nothing is."""
@@ -91,6 +92,11 @@ class Ticket:
         self.unread.append(event)
         self.changed.set()
 
+    def end(self, failure: RequestError | None) -> None:
+        self._record.publish()
+        self.failure = failure
+        self.changed.set()
+
     def _note(self, count: int, event: Event, now: float) -> None:
         self._count += count
         if self._count - self._count_at_strike >= _TOKENS_THAT_CLEAR:
@@ -98,7 +104,8 @@ class Ticket:
         if self._last_token is None:
             queued_s = (self._submitted or now) - self._arrived + event.queued_s
             self._record.start(queued_s, now)
-        self._record.gain(count, None if self._last_token is None else now - self._last_token)
+        since_last_s = None if self._last_token is None else now - self._last_token
+        self._record.gain(count, since_last_s, now)
         self._last_token = now
 
     def _without_repeated(self, event: Event) -> Event:

@@ -5,6 +5,7 @@ From it: a `claim` unless it needs no device, `ready`, then `step` with events a
 `trouble` when that changes. At any time, `log`, and `failed`, which is its last.
 """
 
+import dataclasses
 import json
 import socket
 import threading
@@ -20,10 +21,22 @@ from mlserver_llm.contract import (
     Speculation,
 )
 
+_EVENT_DEFAULTS = {field.name: field.default for field in dataclasses.fields(Event)}
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    if type(value) is Event:  # one for every token, and nearly all of it defaults
+        return {name: x for name, x in vars(value).items() if x != _EVENT_DEFAULTS[name]}
+    return dict(vars(value))
+
+
+_write = json.JSONEncoder(default=_fields, separators=(",", ":"), check_circular=False).encode
+_read = json.JSONDecoder().raw_decode
+
 
 def encode(kind: str, body: Any) -> bytes:
     """The contract's dataclasses go as objects of their fields."""
-    return json.dumps([kind, body], default=vars, separators=(",", ":")).encode() + b"\n"
+    return _write([kind, body]).encode() + b"\n"
 
 
 class Decoder:
@@ -32,7 +45,7 @@ class Decoder:
 
     def feed(self, data: bytes) -> list[tuple[str, Any]]:
         *lines, self._partial = (self._partial + data).split(b"\n")
-        return [(kind, body) for kind, body in map(json.loads, lines)]
+        return [tuple(_read(line.decode())[0]) for line in lines]
 
 
 class Link:
@@ -80,6 +93,6 @@ def to_job(fields: dict[str, Any]) -> Job:
 
 def to_event(fields: dict[str, Any]) -> Event:
     for name in ("logprobs", "prompt_logprobs"):
-        if fields[name]:
+        if name in fields:
             fields[name] = [Logprob(**entry) for entry in fields[name]]
     return Event(**fields)

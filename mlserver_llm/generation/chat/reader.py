@@ -61,7 +61,7 @@ class Reader:
         self._last_arguments = ""
         self.call_count = 0
         self._content_length = 0
-        self._after_call = False
+        self._after_call = self._only_content_left = False
         self.verbatim = True
         """Whether all that it has passed on is content, and the very beginning of the text."""
         self.done = False
@@ -70,6 +70,12 @@ class Reader:
     def called(self) -> bool:
         """Whether there are calls, and the last is whole."""
         return isinstance(_parse(self._last_arguments), dict)
+
+    @property
+    def is_needless(self) -> bool:
+        """Whether it has passed all the text on as it came, and would do so to the end."""
+        passed_all = self._content_length == len(self._scanner.text)
+        return self._only_content_left and self.verbatim and passed_all and not self.done
 
     def push(self, text: str, last: bool = False) -> None:
         self._scanner.text += text
@@ -101,6 +107,7 @@ class Reader:
             yield from scanner.skip_space()
         if reading.tools and reading.format is not HARMONY:
             yield from self._content_and_calls()
+        self._only_content_left = not reading.ends_at_content
         yield from scanner.until((), self._add_content)
 
     def _content_and_calls(self) -> Step[None]:

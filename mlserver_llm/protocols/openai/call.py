@@ -5,9 +5,11 @@ import time
 import uuid
 from abc import abstractmethod
 from dataclasses import replace
+from json.encoder import encode_basestring
 from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, Field, PrivateAttr
+from pydantic_core import to_json
 
 from mlserver_llm.generation.options import ALIASES, NOT_SUPPORTED, Options
 from mlserver_llm.generation.request import Delta, Finish
@@ -50,13 +52,19 @@ class OpenAiCall(Call):
         return {**self._envelope(model), "choices": choices, "usage": usage}
 
     async def chunks(self, model: str, rounds: Rounds, rows: int) -> Chunks:
-        envelope, begun, finishes = self._envelope(model), set[int](), []
+        envelope, finishes = self._envelope(model), []
+        around_text: dict[int, tuple[bytes, bytes]] = {}  # for each row that has begun
         async for deltas in rounds:
             for row, delta in deltas.items():
-                yield {**envelope, "choices": [self._numbered(row, delta, row not in begun)]}
-                begun.add(row)
+                around = around_text.get(row)
+                if around and not (delta.finish or delta.tokens or delta.reasoning or delta.calls):
+                    yield around[0] + encode_basestring(delta.text).encode() + around[1]
+                    continue
+                yield {**envelope, "choices": [self._numbered(row, delta, not around)]}
                 if delta.finish:
                     finishes.append(delta.finish)
+                elif not around:
+                    around_text[row] = self._around_text(envelope, row)
         if self.stream_options and self.stream_options.include_usage:
             yield {**envelope, "choices": [], "usage": _usage(finishes)}
 
@@ -77,6 +85,12 @@ class OpenAiCall(Call):
     def _envelope(self, model: str) -> Json:
         kind = self.chunk_kind if self.stream else self.reply_kind
         return {"id": self.identity, "object": kind, "created": int(time.time()), "model": model}
+
+    def _around_text(self, envelope: Json, row: int) -> tuple[bytes, bytes]:
+        """Nearly all of a row's chunks differ only in their text, so the rest is written once."""
+        chunk = {**envelope, "choices": [self._numbered(row, Delta("\0"), first=False)]}
+        before, _, after = to_json(chunk).rpartition(to_json("\0"))
+        return before, after
 
     def _numbered(self, row: int, delta: Delta, first: bool) -> Json:
         reason = delta.finish.reason if delta.finish else None
