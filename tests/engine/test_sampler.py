@@ -1,12 +1,14 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from mlserver_llm.contract import Job, Sampling
 from mlserver_llm.engine.sampler import sample
+from mlserver_llm.engine.sampling import device, rules
 from mlserver_llm.engine.sequence import NO_TOKEN, Sequence
 
 
@@ -110,7 +112,7 @@ def test_a_row_without_finite_logits_fails_alone(bad):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_a_mixed_batch_chooses_what_each_row_would_alone(seed):
+def test_a_mixed_batch_chooses_what_each_row_would_alone_and_what_a_gpus_code_does(seed):
     source = random.Random(seed)
     choices = {
         "temperature": [0, 0.3, 1, 5],
@@ -120,6 +122,8 @@ def test_a_mixed_batch_chooses_what_each_row_would_alone(seed):
         "repetition_penalty": [1, 1.5],
         "frequency_penalty": [0, 1],
         "logit_bias": [[], [(7, 9.0)]],
+        "min_tokens": [0, 5],
+        "stop_token_ids": [[], [7]],
         "seed": range(1000),
     }
     rows = [
@@ -128,4 +132,79 @@ def test_a_mixed_batch_chooses_what_each_row_would_alone(seed):
     ]
     logits = torch.randn(40, 5001, generator=torch.Generator().manual_seed(seed)) * 2
     separately = [sample(logits[i : i + 1].clone(), [row]).item() for i, row in enumerate(rows)]
+    assert device.sample(logits.clone(), rows).tolist() == separately
     assert sample(logits, rows).tolist() == separately
+
+
+def sorted_weights(logits, one):
+    """Each token's chance, by the plainest means: float64, and a sort of the whole row."""
+    sampling, logits = one.job.sampling, logits.astype(np.float64)
+    weights = np.exp((logits - logits.max()) / sampling.temperature)
+    best = np.sort(weights)[::-1][: sampling.top_k or None]
+    if sampling.top_p < 1:
+        best = best[: np.searchsorted(best.cumsum(), sampling.top_p * best.sum()) + 1]
+    weights[weights < max(best[-1], sampling.min_p)] = 0
+    return weights / weights.sum()
+
+
+def shaped(shape, size):
+    source = np.random.default_rng(size)
+    noise = source.standard_normal(size)
+    rows = {
+        "peaked": lambda: source.permutation(20 - 1.6 * np.log1p(np.arange(size))),
+        "flat": lambda: noise * 0.5,
+        "tied": lambda: noise.round(),
+        "level": lambda: np.zeros(size),
+        "barred": lambda: np.where(source.random(size) < 30 / size, noise, -np.inf),
+        "rising": lambda: np.linspace(-30, 0, size),
+    }
+    return rows[shape]().astype(np.float32)
+
+
+@pytest.mark.parametrize("size", [300, 5003, 49_152])
+@pytest.mark.parametrize("shape", ["peaked", "flat", "tied", "level", "barred", "rising"])
+def test_draws_are_those_of_a_full_sort(shape, size):
+    logits, source = shaped(shape, size), random.Random(shape)
+    for seed in range(100):
+        one = sequence(
+            seed=seed,
+            temperature=source.choice([1e-5, 0.05, 0.7, 1, 1, 2, 20]),
+            top_k=source.choice([0, 0, 0, 2, 50, 1000, 3000]),
+            top_p=source.choice([1, 1e-9, 0.31, 0.91, 0.99]),
+            min_p=source.choice([0, 0, 0, 1e-4, 0.2, 1]),
+        )
+        token = sample(torch.tensor(logits[None]), [one]).item()
+        chances = sorted_weights(logits, one)
+        end = chances[: token + 1].sum()
+        assert chances[token] > 0, one.job.sampling
+        # The margin is for float32 sums, which can move a cut by one faint token.
+        assert end - chances[token] - 5e-5 <= rules.uniform(one) <= end + 5e-5, one.job.sampling
+
+
+@pytest.mark.parametrize("uniform", [0.0, 1 - 2**-48])
+@pytest.mark.parametrize("temperature", [1.0, 1e300])
+@pytest.mark.parametrize("cuts", [{}, {"top_k": 100}, {"top_p": 1 - 1e-12}], ids=str)
+def test_the_outermost_draws_find_a_token_that_is_allowed(monkeypatch, uniform, temperature, cuts):
+    monkeypatch.setattr(rules, "uniform", lambda _: uniform)
+    logits = shaped("barred", 9001)
+    token = choose(logits.tolist(), temperature=temperature, **cuts)
+    assert token == np.isfinite(logits).nonzero()[0][-1 if uniform else 0]
+
+
+def test_penalties_follow_a_reply_that_grows_and_is_cut_back():
+    source = random.Random(0)
+    one = sequence([0], repetition_penalty=2.0, presence_penalty=0.5, frequency_penalty=0.25)
+    for _ in range(200):
+        del one.tokens[max(1, len(one.tokens) - source.choice([0, 0, 3, 50])) :]
+        one.tokens += source.choices(range(1000), k=source.randrange(40))
+        sample(logits := torch.ones(1, 1000), [one])
+        counts = np.bincount(one.tokens[1:], minlength=1000)
+        expected = np.where(counts, -0.25 * counts, 1.0)
+        expected[0] = min(expected[0], 0.5)
+        np.testing.assert_array_equal(logits[0], expected)
+
+
+def test_a_job_that_has_gone_leaves_no_tokens_behind():
+    before = set(rules._converted)
+    choose([1.0, 2.0], repetition_penalty=2.0)
+    assert set(rules._converted) <= before

@@ -1,3 +1,4 @@
+import copy
 import random
 
 import pytest
@@ -8,6 +9,7 @@ from mlserver_llm.generation.chat.reader import Reader, Reading
 from mlserver_llm.generation.detokenizer import Detokenizer
 from mlserver_llm.generation.reply import Reply, StopStrings
 from mlserver_llm.generation.request import join
+from mlserver_llm.generation.tokenizer import Tokenizer
 from mlserver_llm.generation.transcript import Transcript
 
 TEXTS = ["the cat  sat , a dog .", "😀👩‍👩‍👧 the 你好，世界龘龘 a", "a\n\n the   end", "a \ufffd b"]  # noqa: RUF001
@@ -62,7 +64,8 @@ def test_any_ids_give_the_text_of_the_whole(tokenizers, name):
     tokenizer, source = tokenizers[name], random.Random(0)
     for _ in range(200):
         ids = [source.randrange(17, source.choice([300, 30_000])) for _ in range(20)]
-        assert "".join(pieces(tokenizer, ids)) == tokenizer.decode(ids).rstrip("\ufffd")
+        whole = tokenizer.pretrained.decode(ids, clean_up_tokenization_spaces=False)
+        assert "".join(pieces(tokenizer, ids)) == whole.rstrip("\ufffd")
 
 
 @pytest.mark.parametrize("group", [1, 2, 100])
@@ -120,3 +123,47 @@ def test_logprobs_under_a_reader_lose_no_token_and_no_text(tokenizers, text):
     assert (whole.text, [token.id for token in whole.tokens]) == ("The capi", ids)
     if not whole.reasoning:
         assert all("".join(token.text for token in one.tokens) == one.text for one in deltas)
+
+
+def in_events_of(size, tokenizer, ids, stops, scored, reasons, min_tokens):
+    """The deltas, when each event has that many tokens."""
+    job = Job(0, [5], Sampling(len(ids), min_tokens))
+    transcript = Transcript(tokenizer, [5], []) if scored else None
+    reader = Reader(Reading(HERMES, reasons=True)) if reasons else None
+    building = Reply(job, Detokenizer(tokenizer), stops, "", transcript, reader)
+    entries = [Logprob(-place / 10, [(token, -1.0)]) for place, token in enumerate(ids)]
+    deltas = []
+    for first in range(0, len(ids), size):
+        part, reason = slice(first, first + size), "length" if first + size >= len(ids) else None
+        event = Event(0, ids[part], finish_reason=reason, logprobs=entries[part])
+        deltas.append(building.extend([event]))
+        if deltas[-1].finish:
+            break
+    return deltas
+
+
+@pytest.mark.parametrize("name", ["smol", "sentencepiece"])
+@pytest.mark.parametrize("scored", [False, True])
+@pytest.mark.parametrize("opening", [None, "", "<think>the cat</think> "])
+def test_events_of_several_tokens_give_what_single_ones_do(tokenizers, name, scored, opening):
+    tokenizer, text = tokenizers[name], "the cat sat 😀 a dog, the end"
+    ids = tokenizer.encode((opening or "") + text)
+    for stops, least in [([], 0), (["t sa"], 0), (["😀"], 0), (["the"], 3), (["dog!", "end"], 0)]:
+        case = tokenizer, ids, stops, scored, opening is not None, least
+        expected = join(in_events_of(1, *case))
+        assert expected.finish.at_stop_string == bool(stops)
+        for size in (2, 3, 5, 100):
+            assert join(in_events_of(size, *case)) == expected
+
+
+def test_a_tokenizer_that_decodes_in_its_own_way_is_left_to_it(tokenizers):
+    plain = tokenizers["gpt2"].pretrained
+
+    class Shouting(type(plain)):
+        def _decode(self, *args, **kwargs):
+            return super()._decode(*args, **kwargs).upper()
+
+    shouting = copy.deepcopy(plain)
+    shouting.__class__ = Shouting
+    assert tokenizers["gpt2"].is_byte_level
+    assert "".join(pieces(Tokenizer(shouting), plain.encode("one two"))) == "ONE TWO"
