@@ -13,6 +13,6 @@ from mlserver_llm.engine.sequence import Sequence
 
 def sample(logits: Tensor, sequences: list[Sequence]) -> Tensor:
     """Takes float32 `[sequences, vocabulary]`, and overwrites it."""
-    if logits.device.type == "cpu":
+    if logits.is_cpu:
         return torch.from_numpy(host.sample(logits.numpy(), sequences))
     return device.sample(logits, sequences)

@@ -137,9 +137,5 @@ class Tokenizer:
 
 def _decodes_plainly(pretrained: Any) -> bool:
     """Whether its class leaves decoding to the `tokenizers` library, as nearly all do."""
-    from transformers import PreTrainedTokenizerFast
-
-    return all(
-        getattr(type(pretrained), name, None) is getattr(PreTrainedTokenizerFast, name)
-        for name in ("decode", "_decode")
-    )
+    methods = pretrained.decode, pretrained._decode
+    return all(one.__module__.startswith("transformers.tokenization_utils") for one in methods)

@@ -108,6 +108,8 @@ def test_a_row_without_finite_logits_fails_alone(bad):
     logits = torch.tensor([[0.0, bad], [0.0, 90.0], [bad, 0.0]])
     rows = [sequence(temperature=1.0, top_p=0.5), sequence(temperature=1.0), sequence()]
     assert sample(logits, rows).tolist() == [NO_TOKEN, 1, NO_TOKEN]
+    greedy = sample(torch.tensor([[0.0, bad], [0.0, 90.0]]), [sequence(), sequence()])
+    assert greedy.tolist() == [NO_TOKEN, 1]
     assert "finite" in rows[0].append(NO_TOKEN).error
 
 

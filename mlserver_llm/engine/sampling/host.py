@@ -17,6 +17,13 @@ _SPARSE = 8  # picking weights out pays when it leaves no more than one in so ma
 
 
 def sample(logits: Floats, sequences: list[Sequence]) -> Ids:
+    # The commonest case in the fewest calls: each is slow, since the step has emptied the caches.
+    if all(map(rules.takes_the_best, sequences)):
+        tokens: Ids = logits.argmax(1)
+        for row, token in enumerate(tokens.tolist()):
+            if not math.isfinite(logits.item(row, token)):
+                tokens[row] = NO_TOKEN
+        return tokens
     # Whatever overflows ends as a weight of 0, or as a row without a token.
     with np.errstate(all="ignore"):
         return np.array([_choose(logits[i], s) for i, s in enumerate(sequences)], np.int64)

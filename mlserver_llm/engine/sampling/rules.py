@@ -30,10 +30,23 @@ class Change:
     scales: bool = False
 
 
+def takes_the_best(sequence: Sequence) -> bool:
+    """Whether it is greedy, with no `changes` and nothing `barred`."""
+    sampling = sequence.job.sampling
+    return sampling.is_greedy and not (
+        sequence.guide
+        or sampling.logit_bias
+        or sampling.repetition_penalty != 1
+        or sampling.presence_penalty
+        or sampling.frequency_penalty
+        or sequence.generated < sampling.min_tokens
+    )
+
+
 def changes(sequence: Sequence) -> list[Change]:
     """In order: biases, the repetition penalty, the other penalties, and `min_tokens`."""
     sampling, found = sequence.job.sampling, []
-    if biases := sampling.logit_bias and dict(sampling.logit_bias):
+    if biases := dict(sampling.logit_bias):
         amounts = np.fromiter(biases.values(), np.float32)
         found.append(Change(np.fromiter(biases, np.int64), amounts))
     counts_reply = sampling.presence_penalty or sampling.frequency_penalty
@@ -46,7 +59,7 @@ def changes(sequence: Sequence) -> list[Change]:
             ids, counts = np.unique(ids[len(sequence.job.prompt) :], return_counts=True)
             costs = sampling.presence_penalty + counts * sampling.frequency_penalty
             found.append(Change(ids, -costs.astype(np.float32)))
-    if sampling.min_tokens and sequence.generated < sampling.min_tokens:
+    if sequence.generated < sampling.min_tokens:
         ids = np.fromiter(sequence.stop_ids, np.int64)
         found.append(Change(ids, np.full(len(ids), -math.inf, np.float32)))
     return found
