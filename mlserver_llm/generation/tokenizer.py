@@ -87,12 +87,9 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str
         if self._decoding:  # transformers' wrapper takes several times as long as the work
-            text = self._decoding.decode(ids, skip_special_tokens=False)
-        else:
-            text = self.pretrained.decode(ids, clean_up_tokenization_spaces=False)
-        return text
+            return str(self._decoding.decode(ids, skip_special_tokens=False))
+        return str(self.pretrained.decode(ids, clean_up_tokenization_spaces=False))
 
     def special(self, markers: Sequence[str]) -> dict[int, str]:
         """Those of them that are special tokens, by id."""

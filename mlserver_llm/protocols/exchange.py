@@ -35,6 +35,10 @@ _SMALL_BODY_BYTES = 16 << 10  # read in less time than it takes to hand it to a 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
+def as_json(chunk: Json | bytes) -> bytes:
+    return chunk if isinstance(chunk, bytes) else to_json(chunk)
+
+
 @dataclass(frozen=True)
 class Framing:
     """How a stream sets its JSON chunks apart."""
@@ -45,7 +49,7 @@ class Framing:
     end: bytes = b""
 
     def frame(self, chunk: Json | bytes) -> bytes:
-        return self.before + (chunk if isinstance(chunk, bytes) else to_json(chunk)) + self.after
+        return self.before + as_json(chunk) + self.after
 
 
 EVENTS = Framing("text/event-stream", b"data: ", b"\n\n")

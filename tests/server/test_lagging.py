@@ -1,8 +1,12 @@
+import asyncio
 import json
 import socket
 
 import httpx
+import uvicorn
+from starlette.requests import Request
 
+from mlserver_llm.protocols.backlog import short_backlog
 from tests.support.server import wait_until
 
 CHOICES, TOKENS = 4, 200
@@ -38,3 +42,38 @@ def test_a_client_that_lags_gets_the_same_reply_in_fewer_chunks(server):
         own = [c for chunk in chunks for c in chunk["choices"] if c["index"] == choice["index"]]
         assert "".join(c["delta"]["content"] for c in own) == choice["message"]["content"]
         assert [e for c in own for e in c["logprobs"]["content"]] == choice["logprobs"]["content"]
+
+
+def test_a_writer_has_to_wait_soon_when_its_client_reads_nothing():
+    async def written_before_a_wait():
+        loop = asyncio.get_running_loop()
+        result = loop.create_future()
+
+        async def app(scope, receive, send):
+            written = 0
+            # This loop writes at once, so nothing else runs until `send` has to wait.
+            loop.call_soon(lambda: result.set_result(written))
+            await send({"type": "http.response.start", "status": 200})
+            with short_backlog(Request(scope, receive)):
+                while not result.done():
+                    await send({"type": "http.response.body", "body": piece, "more_body": True})
+                    written += len(piece)
+
+        piece = bytes(200)
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
+        with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket() as client:
+            client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
+            client.connect(listener.getsockname())
+            client.sendall(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+            serving = asyncio.create_task(server.serve([listener]))
+            await result
+            client.close()
+            server.should_exit = True
+            await serving
+        return result.result()
+
+    loop = asyncio.SelectorEventLoop()
+    try:
+        assert 0 < loop.run_until_complete(written_before_a_wait()) < 128 << 10
+    finally:
+        loop.close()

@@ -69,9 +69,9 @@ def barred(sequence: Sequence, width: int) -> NDArray[np.bool_] | None:
     """The tokens that its constraint rules out, if it has one."""
     if not sequence.guide:
         return None
-    mask: NDArray[np.bool_]
-    mask = np.frombuffer(sequence.guide.allowed()[:width].ljust(width, b"\0"), np.uint8) == 0
-    return mask
+    return np.logical_not(
+        np.frombuffer(sequence.guide.allowed()[:width].ljust(width, b"\0"), np.uint8)
+    )
 
 
 def temperature(sequence: Sequence) -> float:

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from mlserver.types import InferenceRequest
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from mlserver_llm.errors import InvalidRequest
 from mlserver_llm.generation.generator import Generator
 from mlserver_llm.generation.preparation import Prepared
 from mlserver_llm.generation.request import CallDelta, Delta, Finish, Request
-from mlserver_llm.protocols.exchange import Json, read_call
+from mlserver_llm.protocols.exchange import Json, as_json, read_call
 from mlserver_llm.protocols.failures import Failure
 from mlserver_llm.protocols.openai import ChatCall
 from mlserver_llm.protocols.rows import Rounds
@@ -81,8 +81,9 @@ class Translated:
                         yield {row: part}
 
         async for chunk in self._call.chunks(self._model, sliced(), len(rows)):
-            text = "".join(one["delta"]["content"] for one in chunk["choices"] if not one["index"])
-            yield _answer(to_json(chunk).decode(), text, {})
+            choices = from_json(body := as_json(chunk))["choices"]
+            text = "".join(one["delta"]["content"] for one in choices if not one["index"])
+            yield _answer(body.decode(), text, {})
         yield _answer("[DONE]", "", totals(finishes))
 
     def failed(self, rows: list[Prepared], failure: Failure) -> Answer:
