@@ -21,7 +21,7 @@ IMPOSSIBLE = -9999.0
 class Speculation:
     method: Literal["ngram", "draft"]
     num_tokens: int
-    """How many are guessed ahead."""
+    """The most that are guessed ahead."""
     model: str | None = None
 
 
@@ -185,6 +185,10 @@ class Report:
     kv_usage: float | None = None
     """The share of the KV cache that open jobs hold."""
     preemptions: int | None = None
+    guessed: int | None = None
+    """Tokens that speculation has put to the model."""
+    accepted: int = 0
+    """Those of them that were right."""
 
 
 @dataclass(frozen=True)

@@ -110,8 +110,8 @@ class Speculative(_Section):
     """Whether guesses come from the prompt's n-grams or from a draft model."""
     model: str | None = None
     """The draft's hub id or folder."""
-    num_tokens: Annotated[Count, Field(le=64)] = 4
-    """How many tokens are guessed ahead."""
+    num_tokens: Annotated[Count, Field(le=64)] | None = None
+    """The most tokens that are guessed ahead. The default depends on backend and method."""
 
     @model_validator(mode="after")
     def _model_only_for_draft(self) -> "Speculative":
@@ -349,12 +349,15 @@ def is_strict(implementation: str) -> bool:
 def _engine_config(backend: str, values: ModelSettings, uri: str | None) -> EngineConfig:
     load_kwargs = dict(values.load_kwargs)
     hub_kwargs = {key: load_kwargs.pop(key) for key in _HUB_KWARGS if key in load_kwargs}
-    asked = values.speculative
+    speculation = None
+    if asked := values.speculative:
+        most = asked.num_tokens or catalog.default_guesses(backend, asked.method)
+        speculation = Speculation(asked.method, most, asked.model or None)
     fields: dict[str, Any] = values.model_dump(include=set(EngineConfig.__dataclass_fields__)) | {
         "backend": backend,
         "model": values.model or uri or ".",
         "kv_tokens": None if values.max_tokens == -1 else values.max_tokens,
-        "speculative": asked and Speculation(asked.method, asked.num_tokens, asked.model or None),
+        "speculative": speculation,
         "hub_kwargs": hub_kwargs,
         "load_kwargs": load_kwargs,
     }

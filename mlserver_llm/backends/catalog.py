@@ -28,7 +28,7 @@ _ELSEWHERE = "and set `python` to that environment's interpreter."
 BACKENDS = {
     "transformers": Backend(
         "Install torch, transformers, accelerate and psutil there.",
-        (*_LOCAL, *_PAGED, "device", "dtype", "quantization", "runner"),
+        (*_LOCAL, *_PAGED, "device", "dtype", "quantization", "runner", "speculative"),
         {"kv_cache_dtype": ("int8", "k8v4", "int4")},
         uses_ranks=True,
     ),
@@ -90,6 +90,11 @@ def installed_interpreter(name: str) -> str | None:
     # Links stay as they are: a virtual environment's interpreter is one.
     python = Path(engines, name, "bin/python").absolute()
     return str(python) if os.path.lexists(python) else None
+
+
+def default_guesses(name: str, method: str) -> int:
+    """Our scheduler takes only the guesses that pay. The other engines always take them all."""
+    return {"ngram": 32, "draft": 8}[method] if name == "transformers" else 4
 
 
 def screen(name: str, asked: Mapping[str, Any]) -> None:

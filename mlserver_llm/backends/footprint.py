@@ -23,6 +23,18 @@ _KEPT_IN_FLOATS = ("embed", "wte", "wpe", "shared")
 
 def weight_bytes(config: EngineConfig) -> int | None:
     """An estimate that downloads no weights. `None` without safetensors files to go by."""
+    if (own := _checkpoint_bytes(config)) is None:
+        return None
+    if config.backend != "transformers" or not config.speculative:
+        return own
+    # Imported late, since it needs torch.
+    from mlserver_llm.backends.common.draft import draft_config
+
+    draft = draft_config(config)
+    return own + (draft and _checkpoint_bytes(draft) or 0)
+
+
+def _checkpoint_bytes(config: EngineConfig) -> int | None:
     checkpoint = Checkpoint(config.model, config.revision, **config.hub_kwargs)
     shards = checkpoint.read_json("model.safetensors.index.json").get("weight_map", {}).values()
     paths = [checkpoint.folder / name for name in set(shards) or ["model.safetensors"]]

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from mlserver_llm.backends.common import limits
+from mlserver_llm.backends.common.draft import check_vocabulary, draft_config
 from mlserver_llm.backends.footprint import weight_bytes
 from mlserver_llm.backends.remote.connection import Options
 from mlserver_llm.backends.remote.discovery import discover
@@ -45,6 +46,8 @@ def check_machine(settings: Settings, report: Report) -> None:
         report.facts["model"] = f"{checkpoint.name}, {place}, with a tokenizer that loads"
         if config.speculative and config.speculative.model:
             Checkpoint(config.speculative.model, **config.hub_kwargs).read_config()
+        if draft := draft_config(config):
+            check_vocabulary(config, draft)
         if config.backend != "remote":
             _check_weights(config, checkpoint, gpus, report)
 
@@ -88,12 +91,21 @@ def _check_weights(
         return
     needs = memory.Needs(
         weights,
-        memory.cache_bytes_per_token(config, model_config, dtype),
+        memory.cache_bytes_per_token(config, model_config, dtype) + _draft_bytes_per_token(config),
         config.kv_tokens or context,
         can_quantize=not stored_quantization(checkpoint),
     )
     free = None if gpus is None else memory.Memory.of(config, gpus)
     memory.check_memory(config, needs, free, report)
+
+
+def _draft_bytes_per_token(config: EngineConfig) -> int:
+    if (draft := draft_config(config)) is None:
+        return 0
+    checkpoint = Checkpoint(draft.model, **draft.hub_kwargs)
+    model_config = pretrained.load_config(checkpoint, draft.trust_remote_code)
+    dtype = placement.choose_dtype(draft.dtype, model_config, torch.device("cpu"))
+    return memory.cache_bytes_per_token(draft, model_config, dtype)
 
 
 def _find_weights(checkpoint: Checkpoint, only_known_formats: bool) -> bool:

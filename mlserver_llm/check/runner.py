@@ -25,6 +25,8 @@ def foresee(
                 _check_hooked(model_config)
             elif config.kv_cache_dtype != "auto":
                 raise LoadError("The `generate` runner can't take `kv_cache_dtype`; remove it.")
+            elif config.speculative:
+                raise LoadError("The `generate` runner can't take `speculative`; remove it.")
             return name, reasons
         except Unsupported as reason:
             reasons.append(f"not {name}, since {reason}")

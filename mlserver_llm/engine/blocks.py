@@ -70,6 +70,20 @@ class BlockPool:
         table.extend(self._take() for _ in range(needed))
         return True
 
+    def lend(self, sequence: Sequence, guesses: int) -> int:
+        """Room for as many of them as fit past its tokens, until `take_back`."""
+        table, length = self.table(sequence), len(sequence.tokens)
+        while len(table) * self._size < length + guesses and self.available:
+            table.append(self._take())
+        return min(guesses, len(table) * self._size - length)
+
+    def take_back(self, sequence: Sequence) -> None:
+        """The blocks that hold only wrong guesses, which were never offered for sharing."""
+        table = self.table(sequence)
+        while (len(table) - 1) * self._size >= sequence.computed:
+            self._holders[table[-1]] = 0
+            self._free.append(table.pop())
+
     def commit(self, sequence: Sequence) -> None:
         # Offered before the step runs, so that requests that arrive together share a prefix too.
         if not self._share_prefixes:

@@ -26,10 +26,12 @@ class Work:
     """Whether that reaches the last token, whose logits choose the next."""
     scores: int = 0
     """How many tokens, at the end but before one that samples, give a prompt logprob."""
+    guesses: tuple[int, ...] = ()
+    """Tokens that may follow. They are computed too, each with logits."""
 
     @property
     def logits(self) -> int:
-        return self.scores + self.samples
+        return self.scores + self.samples + len(self.guesses)
 
 
 class Scheduler:

@@ -41,7 +41,7 @@ class PagedRunner:
         return self.model.forward(
             [
                 Chunk(
-                    tokens=work.sequence.tokens[work.start : work.end],
+                    tokens=[*work.sequence.tokens[work.start : work.end], *work.guesses],
                     position=work.start,
                     blocks=self.store.table(work.sequence),
                     logits=work.logits,
@@ -72,7 +72,13 @@ class SteppingEngine:
 
     def step(self) -> list[Event]:
         self._steps += 1
-        plan = self._scheduler.schedule()
+        events = self._compute(self._scheduler.schedule())
+        for event in events:
+            if event.is_last:
+                self.cancel(event.job)
+        return events
+
+    def _compute(self, plan: list[Work]) -> list[Event]:
         sampled = [work.sequence for work in plan if work.samples]
         events: list[Event] = []
         try:
@@ -87,9 +93,6 @@ class SteppingEngine:
             logger.exception("A model step failed.")
             self._scheduler.undo(plan)
             events = self._inquiry.blame([work.sequence for work in plan], error)
-        for event in events:
-            if event.is_last:
-                self.cancel(event.job)
         return events
 
     def report(self) -> Report:

@@ -80,6 +80,9 @@ class Dispatcher:
                 self._hand_over(ticket, event, now)
         if report.preemptions is not None:
             self._meter.preempted(report.preemptions - (self._report.preemptions or 0))
+        if report.guessed is not None:
+            guessed = report.guessed - (self._report.guessed or 0)
+            self._meter.speculated(guessed, report.accepted - self._report.accepted)
         self._report = report
         self._advance()
 

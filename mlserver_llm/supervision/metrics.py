@@ -23,6 +23,8 @@ _COUNTERS = {
     "generated_tokens": "Tokens that the engine generated.",
     "engine_restarts": "Times that the engine died or hung, and was started again.",
     "preemptions": "Times that a request gave up its KV blocks, to be computed again.",
+    "speculative_guessed_tokens": "Guesses that the model checked.",
+    "speculative_accepted_tokens": "Guesses that were right.",
 }
 _HISTOGRAMS = {
     "queue_time_seconds": ("The wait for a place in the engine's batch.", _WAITS),
@@ -92,6 +94,10 @@ class Meter:
         series = self._series("preemptions")  # which appears once an engine tells
         if count:
             series.inc(count)
+
+    def speculated(self, guessed: int, accepted: int) -> None:
+        self._series("speculative_guessed_tokens").inc(guessed)
+        self._series("speculative_accepted_tokens").inc(accepted)
 
     def show(self, running: int, waiting: int, kv_usage: float | None) -> None:
         if (running, waiting, kv_usage) != (self._running, self._waiting, self._kv_usage):

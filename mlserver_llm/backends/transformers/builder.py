@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,18 @@ import transformers
 
 from mlserver_llm import host
 from mlserver_llm.backends.common import limits, process_group, tenancy
+from mlserver_llm.backends.common.draft import blame_draft, check_vocabulary, draft_config
 from mlserver_llm.backends.common.vendor import describe
 from mlserver_llm.backends.transformers import gpu, placement, sizing
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.contract import Capabilities, Engine, EngineConfig, Ranks
 from mlserver_llm.engine.mirror import mirror
+from mlserver_llm.engine.speculation.costs import StepCosts
+from mlserver_llm.engine.speculation.draft import DraftGuesser
+from mlserver_llm.engine.speculation.draft_model import DraftModel
+from mlserver_llm.engine.speculation.ngram import NgramGuesser
+from mlserver_llm.engine.speculation.policy import Guesser
+from mlserver_llm.engine.speculation.speculating import SpeculatingEngine
 from mlserver_llm.engine.static_batch import StaticBatchEngine
 from mlserver_llm.engine.stepping import PagedRunner, SteppingEngine
 from mlserver_llm.errors import LoadError
@@ -36,6 +44,8 @@ logger = logging.getLogger(__name__)
 # (max_num_seqs, max_num_batched_tokens). A CPU gains nothing from longer steps, and streams wait.
 _STEP_LIMITS = {"cpu": (64, 256), "cuda": gpu.STEP_LIMITS}
 _STATIC_BATCH_LIMITS = (16, 8192)
+# How many more rows make a step take twice as long, until speculation has measured it.
+_ROWS_TO_DOUBLE = {"cpu": 16, "cuda": 128}
 
 
 def build(config: EngineConfig, ranks: Ranks | None = None) -> Engine:
@@ -73,6 +83,7 @@ class Builder:
         # Checked before the weights are fetched, unless `load_kwargs` may yet change the config.
         if not plan.load_kwargs:
             self._context()
+        self._draft = self._prepare_draft()
         paths = self._checkpoint.fetch_weights()
         self._move_in()
         files = TensorFiles(config.model, paths)
@@ -115,6 +126,12 @@ class Builder:
         )
 
     def tuned(self) -> Engine:
+        return self._stepping(self._tuned_model())
+
+    def hooked(self) -> Engine:
+        return self._stepping(self._hooked_model())
+
+    def _tuned_model(self) -> PagedModel:
         kv_cache_dtype = self._config.kv_cache_dtype
         check_settings_suit_tuned(self._config, self._plan)
         decoder = read_config(self._model_config)
@@ -122,24 +139,24 @@ class Builder:
         if self._device.type == "cuda":
             on_gpu, facts = gpu.tuned_decoder(self._config, decoder, weights, self._device)
             self.facts |= facts
-            return self._stepping(on_gpu)
+            return on_gpu
         if self._kernels is None:
-            return self._stepping(TorchDecoder(decoder, weights, self._device, kv_cache_dtype))
+            return TorchDecoder(decoder, weights, self._device, kv_cache_dtype)
         model = NativeDecoder(decoder, weights, self._kernels, kv_cache_dtype)
         # torch now only samples, and its idle threads would spin on the kernels' cores.
         torch.set_num_threads(1)
         self._torch_computes = False
         self.facts["isa"] = self._kernels.isa
-        return self._stepping(model)
+        return model
 
-    def hooked(self) -> Engine:
+    def _hooked_model(self) -> PagedModel:
         # Imported late: transformers' modelling code costs the tuned runner time and memory.
         from mlserver_llm.models.hooked import HookedModel
 
         model = HookedModel(self._pretrained, self._config.kv_cache_dtype)
         if self._device.type == "cuda":
             self.facts["kernels"] = model.kernels
-        return self._stepping(model)
+        return model
 
     def generate(self) -> Engine:
         from mlserver_llm.models.generate import GenerateModel
@@ -149,6 +166,11 @@ class Builder:
                 f"Model {self._config.model!r} runs on the `generate` runner, whose cache can't "
                 "be quantized; remove `kv_cache_dtype`."
             )
+        if self._config.speculative:
+            raise LoadError(
+                f"Model {self._config.model!r} runs on the `generate` runner, which can't check "
+                "guesses; remove `speculative`."
+            )
         model = GenerateModel(self._pretrained)
         seqs, budget = self._limits(*_STATIC_BATCH_LIMITS)
         context = self._context()
@@ -157,6 +179,24 @@ class Builder:
             context, seqs if model.can_batch() else 1, model.continues_prompt
         )
         return StaticBatchEngine(mirror(model, self._ranks), capabilities, budget)
+
+    def _prepare_draft(self) -> "_DraftBuilder | None":
+        if (config := draft_config(self._config)) is None:
+            return None
+        check_vocabulary(self._config, config)
+        try:
+            return _DraftBuilder(config, self)
+        except LoadError as error:
+            raise blame_draft(error) from error
+
+    def _load_draft(self) -> list[tuple[PagedModel, int]]:
+        """It and its context, if there is one."""
+        if self._draft is None:
+            return []
+        model = self._draft.load()
+        self._torch_computes |= self._draft._torch_computes
+        torch.set_num_threads(self._threads if self._torch_computes else 1)
+        return [(model, self._draft._context())]
 
     def _move_in(self) -> None:
         config, size = self._config, self._config.tensor_parallel_size
@@ -218,23 +258,37 @@ class Builder:
         config, context = self._config, self._context()
         size = config.tensor_parallel_size
         seqs, budget = self._limits(*_STEP_LIMITS[self._device.type])
+        models = [(model, context), *self._load_draft()]
+        bytes_per_token = sum(one.kv_bytes_per_token for one, _ in models)
         working = None
         if self._device.type == "cuda" and size == 1:
-            working = gpu.working_bytes(model, self._device, seqs, budget, context)
+            working = max(gpu.working_bytes(m, self._device, seqs, budget, n) for m, n in models)
         room = sizing.measure_room(self._device, config.gpu_memory_utilization, size, working)
-        blocks = sizing.cache_blocks(config, context, model.kv_bytes_per_token, room)
+        blocks = sizing.cache_blocks(config, context, bytes_per_token, room)
         if size > 1:
             blocks = process_group.least(blocks, self._device)
         ranks_here = size if self._device.type == "cpu" else 1
-        tenancy.current.cache_bytes = blocks * BLOCK_SIZE * model.kv_bytes_per_token * ranks_here
+        tenancy.current.cache_bytes = blocks * BLOCK_SIZE * bytes_per_token * ranks_here
         self.facts["kv_tokens"] = capacity = config.kv_tokens or blocks * BLOCK_SIZE
         capabilities = self._capabilities(
             limits.fit_context(config, context, capacity), min(seqs, budget)
         )
-        runner = PagedRunner(
-            mirror(model, self._ranks), blocks, config.enable_prefix_caching is not False
+        shares = config.enable_prefix_caching is not False
+        runner = PagedRunner(mirror(model, self._ranks), blocks, shares)
+        if not (asked := config.speculative):
+            return SteppingEngine(runner, capabilities, budget)
+        self.facts |= {"speculative": asked.method, "num_tokens": asked.num_tokens}
+        rows, clock = _ROWS_TO_DOUBLE[self._device.type], time.perf_counter
+        guesser: Guesser = NgramGuesser()
+        if self._draft:
+            self.facts |= self._draft.summary
+            draft, reach = models[1]
+            sizes = self._draft._vocab_size, self._vocab_size
+            drafting = DraftModel(draft, blocks, shares, reach, *sizes)
+            guesser = DraftGuesser(drafting, StepCosts(rows), clock)
+        return SpeculatingEngine(
+            runner, capabilities, budget, guesser, asked.num_tokens, StepCosts(rows), clock
         )
-        return SteppingEngine(runner, capabilities, budget)
 
     def _context(self) -> int:
         return limits.context_limit(self._config, pretrained.context_length(self._model_config))
@@ -245,8 +299,41 @@ class Builder:
 
     def _capabilities(self, context: int, seqs: int, continues_prompt: bool = True) -> Capabilities:
         self.facts |= {"max_model_len": context, "max_num_seqs": seqs}
-        vocab_size = pretrained.text_config(self._model_config).vocab_size
-        return Capabilities(context, vocab_size, seqs, continues_prompt)
+        return Capabilities(context, self._vocab_size, seqs, continues_prompt)
+
+    @property
+    def _vocab_size(self) -> int:
+        return int(pretrained.text_config(self._model_config).vocab_size)
+
+
+class _DraftBuilder(Builder):
+    """Loads a draft within the model's turn on the device, and onto the model's threads."""
+
+    def __init__(self, config: EngineConfig, target: Builder) -> None:
+        self._target = target
+        super().__init__(config, None)
+        self.summary: dict[str, object] = {"draft": config.model}
+        if self._plan.name:
+            self.summary["draft_quantization"] = self._plan.name
+
+    def load(self) -> PagedModel:
+        torch.set_num_threads(self._threads)
+        try:
+            try:
+                return self._tuned_model()
+            except Unsupported:
+                return self._hooked_model()
+        except Unsupported as reason:
+            raise blame_draft(f"It needs the `generate` runner, since {reason}.") from reason
+        except LoadError as error:
+            raise blame_draft(error) from error
+
+    def _move_in(self) -> None:
+        """The model's claim counts the draft's weights."""
+
+    @functools.cached_property
+    def _kernels(self) -> library.Kernels | None:
+        return self._target._kernels
 
 
 def _choose_isa() -> str | None:
