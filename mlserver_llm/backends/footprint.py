@@ -31,7 +31,7 @@ def weight_bytes(config: EngineConfig) -> int | None:
     from mlserver_llm.backends.common.draft import draft_config
 
     draft = draft_config(config)
-    return own + (draft and _checkpoint_bytes(draft) or 0)
+    return own + (_checkpoint_bytes(draft) or 0) if draft else own
 
 
 def _checkpoint_bytes(config: EngineConfig) -> int | None:

@@ -51,14 +51,15 @@ def check_vocabulary(config: EngineConfig, draft: EngineConfig) -> None:
     if ours and theirs:
         ids = (ours.keys() | theirs.keys()) - own_markers - markers
         count = sum(ours.get(token) != theirs.get(token) for token in ids)
-        problem = count and f"gives {count} token ids another meaning than the model does"
+        if not count:
+            return
+        problem = f"gives {count} token ids another meaning than the model does"
     else:
         size, own_size = other.stated_size("vocab_size"), model.stated_size("vocab_size")
-        problem = size != own_size and (
-            f"has a vocabulary of {size} tokens, but the model has {own_size}"
-        )
-    if problem:
-        raise LoadError(f"`speculative.model` {problem}; name a draft with the model's tokenizer.")
+        if size == own_size:
+            return
+        problem = f"has a vocabulary of {size} tokens, but the model has {own_size}"
+    raise LoadError(f"`speculative.model` {problem}; name a draft with the model's tokenizer.")
 
 
 def _vocabulary(checkpoint: Checkpoint) -> tuple[dict[int, str], set[int]]:

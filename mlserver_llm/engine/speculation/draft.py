@@ -40,7 +40,7 @@ class _State:
 
 class DraftGuesser:
     def __init__(self, draft: DraftModel, costs: StepCosts, clock: Callable[[], float]) -> None:
-        self.draft, self._costs, self._clock = draft, costs, clock
+        self.draft, self._costs, self.clock = draft, costs, clock
         self._engine_wide = [*_FIRST_CHANCES]
         self._states: dict[Sequence, _State] = {}
         self._unit = _FIRST_COST
@@ -125,9 +125,9 @@ class DraftGuesser:
                 counts[shadow] = min(shadow.uncomputed - 1, room)
                 room -= counts[shadow]
         if counts:
-            began = self._clock()
+            began = self.clock()
             self.draft.catch_up(counts)
-            self._costs.observe(outlook.room - room, self._clock() - began)
+            self._costs.observe(outlook.room - room, self.clock() - began)
         return [one for one in sequences if self._shadow(one).uncomputed <= _SHORT_LAG]
 
     def _draft(
@@ -163,9 +163,9 @@ class DraftGuesser:
     ) -> list[Sequence]:
         """One step of the draft. Gives the sequences that could have a further guess."""
         shadows = [self._shadow(sequence) for sequence in sequences]
-        rows, began = sum(shadow.uncomputed for shadow in shadows), self._clock()
+        rows, began = sum(shadow.uncomputed for shadow in shadows), self.clock()
         predictions = self.draft.predict(shadows)
-        self._costs.observe(rows, self._clock() - began)
+        self._costs.observe(rows, self.clock() - began)
         outlook.spent += self._time(rows)
         going = []
         for sequence, shadow, (token, sureness) in zip(

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from itertools import cycle
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,7 @@ import numpy as np
 _ORDERS = (1, 2, 4, 8)
 _MOST_INDEXED = 1 << 17
 _SLOTS_PER_TOKEN, _MOST_SLOTS = 16, 1 << 20
-LONGEST = 64
-"""Matches are measured no further."""
+_LONGEST_MEASURED = 64
 # A match of this length is a copy in progress: it is followed without a look for a better one.
 _COPY = 8
 # After an edit, a copy mostly resumes a little past where it broke off.
@@ -39,7 +39,8 @@ class NgramIndex:
             digest = _mix(digest, tokens[end - order])
             if order in _ORDERS:
                 slot = digest % self._size
-                before.append(self._ends[slot])
+                if self._ends[slot] != end:  # as when two of them share a slot
+                    before.append(self._ends[slot])
                 self._ends[slot] = end
         return before
 
@@ -80,9 +81,8 @@ class Matcher:
 
     def continuation(self) -> Iterator[int]:
         """Endless: a match that runs into the text's end has found a period."""
-        if self.source is not None:
-            while True:
-                yield from map(self._tokens.__getitem__, range(self.source, self.end))
+        positions = () if self.source is None else range(self.source, self.end)
+        return cycle(map(self._tokens.__getitem__, positions))
 
     @property
     def _has_resumed(self) -> bool:
@@ -110,7 +110,7 @@ class Matcher:
             yield first + 1, True
 
     def _measure(self, source: int) -> int:
-        tokens, length, most = self._tokens, 0, min(source, LONGEST)
+        tokens, length, most = self._tokens, 0, min(source, _LONGEST_MEASURED)
         while length < most and tokens[source - length - 1] == tokens[self.end - length - 1]:
             length += 1
         return length
