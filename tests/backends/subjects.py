@@ -57,6 +57,12 @@ def plain(make):
     return subject
 
 
+def speculating(kit, asked, **settings):
+    return kit.local(
+        "transformers", f"speculative={asked['method']}", speculative=asked, **settings
+    )
+
+
 def ragged(kit, **settings):
     settings |= {"model": kit.half(), "quantization_mode": "wf6af16", "max_num_batched_tokens": 32}
     return kit.local("deepspeed", "engine=ragged", ["echo"], "deepspeed", **settings)
@@ -157,6 +163,13 @@ REAL = {
     "transformers": plain(lambda kit: kit.local("transformers", "runner=tuned")),
     "transformers-2-ranks": plain(
         lambda kit: kit.local("transformers", "runner=hooked", tensor_parallel_size=2)
+    ),
+    "transformers-ngram": plain(lambda kit: speculating(kit, {"method": "ngram"})),
+    "transformers-ngram-2-ranks": plain(
+        lambda kit: speculating(kit, {"method": "ngram"}, tensor_parallel_size=2)
+    ),
+    "transformers-draft": plain(
+        lambda kit: speculating(kit, {"method": "draft", "model": str(kit.draft)})
     ),
     "deepspeed": plain(lambda kit: kit.local("deepspeed", "runner=hooked backend=deepspeed")),
     "deepspeed-2-ranks": plain(

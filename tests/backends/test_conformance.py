@@ -31,6 +31,7 @@ PHRASES = ["red fox", "tall green tree", "old ship", "cold rain falls", "my smal
 PROMPTS = [f" {phrase}," * (6 + 3 * i) for i, phrase in enumerate(PHRASES)]
 PROMPT = PROMPTS[1]
 GREEDY = {"temperature": 0, "repetition_penalty": 1}
+SLOW = re.compile("-ranks|^transformers-")
 GREETING = "Say hello, in one word."
 
 
@@ -69,7 +70,9 @@ class Refused(Exception):
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * ("-ranks" in name)) for name in SUBJECTS],
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * bool(SLOW.search(name))) for name in SUBJECTS
+    ],
 )
 def client(request, server, root, wired, draft, tmp_path_factory):
     kit = Kit(wired, draft, tmp_path_factory.mktemp("subject"))

@@ -25,7 +25,7 @@ def parse(backend, folder=Path(), **model_settings):
 @pytest.mark.parametrize(
     ("backend", "wrong"),
     [
-        ("transformers", {"speculative": {"method": "ngram"}}),
+        ("deepspeed", {"speculative": {"method": "ngram"}}),
         ("transformers", {"quantization_mode": "wf6af16"}),
         ("transformers", URL),
         ("vllm", {"runner": "tuned"}),

@@ -60,7 +60,8 @@ def prometheus(folder, metrics_port):
 @pytest.fixture(scope="module", params=["0", "1"], ids="{} parallel workers".format)
 def watched(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("watched")
-    write_settings(folder / "artifact", {"model": SMOL, "max_num_seqs": 2})
+    settings = {"model": SMOL, "max_num_seqs": 2, "speculative": {"method": "ngram"}}
+    write_settings(folder / "artifact", settings)
     with pod(folder, MLSERVER_PARALLEL_WORKERS=request.param, **WARM_CACHE) as agent:
         agent.load("scaled_1", folder / "artifact")
         port = psutil.Process(agent.server.process.pid).environ()["MLSERVER_METRICS_PORT"]

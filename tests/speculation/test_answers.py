@@ -189,7 +189,7 @@ def test_tokens_from_before_a_failed_round_are_kept(wired, draft, expected, monk
 
 
 def test_a_suspect_runs_without_guesses(wired):
-    bench = Bench(wired)
+    bench = Bench(wired, max_num_batched_tokens=16)
     bench.engine.guesser = Always(70)
     forward, calls = bench.engine.runner.model.forward, iter([True])
 
@@ -199,5 +199,5 @@ def test_a_suspect_runs_without_guesses(wired):
         return forward(batch)
 
     bench.engine.runner.model.forward = fails_once
-    run(bench.engine, [job(0, [70]), job(1, [71])])
-    assert list(map(rows, bench.batches[:3])) == [1, 1, 14]
+    run(bench.engine, [job(0, [70]), job(1, [71] * 20)])
+    assert list(map(rows, bench.batches[:4])) == [1, 16, 4, 14]

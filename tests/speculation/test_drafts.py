@@ -99,7 +99,9 @@ def test_a_draft_is_quantized_as_the_model_unless_it_is_already(wired, draft, tm
 
     done = commands.run("convert", wired, tmp_path / "int4", "--quantization", "int4")
     assert done.exit_code == 0, done.output
-    assert "draft_quantization=int8" not in Bench(wired, tmp_path / "int4", quantization="int8").line
+    assert (
+        "draft_quantization=int8" not in Bench(wired, tmp_path / "int4", quantization="int8").line
+    )
     bench = Bench(wired, tmp_path / "int4")
     assert run(bench.engine, JOBS) == expected
     bench.assert_guessed_right_and_wrong()

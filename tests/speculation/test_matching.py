@@ -53,7 +53,9 @@ def test_a_crowded_index_gives_only_true_matches_from_the_past():
         matcher.advance()
         if (source := matcher.source) is not None:
             assert source < len(tokens)
-            assert tokens[source - matcher.length : source] == tokens[len(tokens) - matcher.length :]
+            assert (
+                tokens[source - matcher.length : source] == tokens[len(tokens) - matcher.length :]
+            )
 
 
 def test_a_huge_prompt_takes_bounded_memory_and_its_end_is_known():

@@ -77,8 +77,8 @@ def test_a_dear_draft_is_dropped_and_taken_up_again_once_it_pays(wired):
     run(bench.engine, [job(0, [70], 300)])
     assert bench.now < 300 * 1.05 * 1.06
 
-    bench.draft_share, bench.now = 0.05, 0
-    run(bench.engine, [job(i, [71], 300) for i in range(1)])
+    bench.draft_share = 0.05
+    run(bench.engine, [job(0, [71], 300)])
     bench.now = 0
     run(bench.engine, [job(0, [72], 100)])
     assert bench.now < 50

@@ -5,6 +5,7 @@ import zlib
 from dataclasses import replace
 
 import pytest
+from prometheus_client import REGISTRY
 
 from mlserver_llm.contract import Capabilities, Constraint, Event, Job, Logprob, Report, Sampling
 from mlserver_llm.engine.relay import Relay
@@ -81,6 +82,25 @@ def reply(ticket):
     assert ticket.failure is None
     assert [event.is_last for event in ticket.unread].count(True) == 1
     return [t for event in ticket.unread for t in (*event.tokens, *event.text.encode())]
+
+
+def test_guesses_are_counted_across_restarts_and_each_token_has_its_wait():
+    def read():
+        names = ("speculative_guessed_tokens_total", "speculative_accepted_tokens_total")
+        labels = {"model_name": "rig", "model": "rig"}
+        return [
+            REGISTRY.get_sample_value(f"mlserver_llm_{name}", labels) or 0
+            for name in (*names, "inter_token_latency_seconds_count")
+        ]
+
+    rig = Rig()
+    ticket, waits = rig.add([1]), read()[2]
+    rig.jobs.deliver([Event(ticket.engine_id, [5])], Report(guessed=4, accepted=0))
+    rig.jobs.deliver([Event(ticket.engine_id, [5, 6, 7])], Report(guessed=9, accepted=2))
+    rig.die()
+    assert rig.started[-1].generated == [5, 5, 6, 7]
+    rig.jobs.deliver([Event(ticket.engine_id, [8, 9])], Report(guessed=3, accepted=1))
+    assert read() == [12, 3, waits + 5]
 
 
 @pytest.mark.parametrize("gives_text", [False, True])
