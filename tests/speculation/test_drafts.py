@@ -14,6 +14,7 @@ from mlserver_llm.settings import Settings
 from tests.cli import commands
 from tests.support.engines import build, job, run
 from tests.support.models import VOCAB, change_config, change_tensors, save_tiny, tiny_config
+from tests.support.server import write_settings
 from tests.support.speculation import Bench
 
 JOBS = [job(i, [70 + i] * 9, 40, temperature=i, seed=i) for i in range(2)]
@@ -113,6 +114,17 @@ def test_its_weights_and_cache_are_counted(wired, draft):
     alone = tenancy.current.cache_bytes
     Bench(wired, draft, kv_tokens=64)
     assert tenancy.current.cache_bytes == 2 * alone
+
+
+@pytest.mark.slow
+def test_check_foresees_the_refusals_and_the_memory(wired, draft, tmp_path):
+    def check(**settings):
+        write_settings(tmp_path / "m", {"model": str(wired), "device": "cpu", **settings})
+        return commands.run("check", tmp_path / "m/model-settings.json").output
+
+    assert "+ 64.0 MiB of KV cache" in check()
+    assert "+ 128.0 MiB of KV cache" in check(speculative={"method": "draft", "model": str(draft)})
+    assert "can't take `speculative`" in check(speculative={"method": "ngram"}, runner="generate")
 
 
 def test_a_failing_draft_fails_no_request_and_is_given_up(wired, draft, expected):

@@ -5,7 +5,7 @@ from tests.support.engines import build, run_events
 
 
 class Bench:
-    """A step takes a second, and each of its rows `row_s`; a draft's takes `draft_share` of that."""
+    """A step takes a second, plus `row_s` for each row. A draft's takes `draft_share` of that."""
 
     def __init__(self, model, draft=None, most=6, row_s=0.001, draft_share=0.01, **config):
         asked = Speculation("draft" if draft else "ngram", most, draft and str(draft))

@@ -128,7 +128,12 @@ class DraftGuesser:
             began = self.clock()
             self.draft.catch_up(counts)
             self._costs.observe(outlook.room - room, self.clock() - began)
-        return [one for one in sequences if self._shadow(one).uncomputed <= _SHORT_LAG]
+        ready, budget = [], outlook.rows + outlook.room
+        for sequence in sequences:
+            if (lag := self._shadow(sequence).uncomputed) <= min(_SHORT_LAG, budget):
+                ready.append(sequence)
+                budget -= lag
+        return ready
 
     def _draft(
         self, going: list[Sequence], limits: dict[Sequence, int], outlook: Outlook

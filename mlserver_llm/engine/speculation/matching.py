@@ -89,15 +89,12 @@ class Matcher:
         return self.resumes and self.length >= _RESUMING_BONUS
 
     def _find_best(self, candidates: list[int]) -> None:
-        best = self.length + _RESUMING_BONUS * (self.resumes and self.length > 0)
+        best = _worth(self.length, self.resumes)
         options = [(source, False) for source in dict.fromkeys(reversed(candidates))]
         for source, resumes in (*self._resumptions(), *options):
             length = self._measure(source)
-            # With nothing in common yet, it is a bet that one token was put for another.
-            worth = length + resumes * (_RESUMING_BONUS if length else 1.5)
-            if worth > best:
-                self.source, self.length, self.resumes = source, length, resumes
-                best = int(worth)
+            if (worth := _worth(length, resumes)) > best:
+                self.source, self.length, self.resumes, best = source, length, resumes, worth
 
     def _resumptions(self) -> Iterator[tuple[int, bool]]:
         if self._broke is None or self.end - self._broke[1] > _LONGEST_EDIT:
@@ -107,10 +104,14 @@ class Matcher:
             if self._tokens[position] == last:
                 yield position + 1, True
         if self.end - self._broke[1] == 1:
-            yield first + 1, True
+            yield first + 1, True  # a bet that one token was put for another
 
     def _measure(self, source: int) -> int:
         tokens, length, most = self._tokens, 0, min(source, _LONGEST_MEASURED)
         while length < most and tokens[source - length - 1] == tokens[self.end - length - 1]:
             length += 1
         return length
+
+
+def _worth(length: int, resumes: bool) -> int:
+    return length + resumes * (_RESUMING_BONUS if length else 1)
