@@ -16,11 +16,13 @@ SOURCES = Path("mlserver_llm/kernels/csrc")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 FLAGS.append("-fno-wrapv")  # Python's own flags would make every index wrap, which slows the loops
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl", "vnni"))]
+AVX512 = [*AVX2, *(f"-mavx512{part}" for part in ("f", "bw", "dq", "vl"))]
+VNNI = [*AVX512, "-mavx512vnni"]
 
 targets = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    targets |= {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+    targets |= {"avx2": AVX2, "avx512_core": AVX512}
+    targets |= {"avx512": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
 
 setup(
     ext_modules=[

@@ -15,6 +15,7 @@ from mlserver_llm.kernels.native.library import choose_isa
 
 _FEATURES = {
     "avx2": ["AVX2", "FMA"],
+    "avx512_core": ["AVX2", "AVX512"],
     "avx512": ["AVX2", "AVX512", "AVX512_VNNI"],
     "avx512_bf16": ["AVX2", "AVX512", "AVX512_VNNI", "AVX512_BF16"],
 }

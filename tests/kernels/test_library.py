@@ -18,6 +18,7 @@ def test_every_library_that_the_cpu_can_run_was_built():
 def test_detection_agrees_with_the_operating_system():
     flags = set(Path("/proc/cpuinfo").read_text().split())
     assert ("avx2" in library.cpu_isas()) == ({"avx2", "fma", "f16c"} <= flags)
+    assert ("avx512_core" in library.cpu_isas()) == ("avx512bw" in flags)
     assert ("avx512" in library.cpu_isas()) == ({"avx512bw", "avx512_vnni"} <= flags)
     assert ("avx512_bf16" in library.cpu_isas()) == ({"avx512_bf16", "avx512_vnni"} <= flags)
 

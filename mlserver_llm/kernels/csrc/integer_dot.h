@@ -1,9 +1,10 @@
-// Sums of unsigned codes times int8 activations, four to a lane. They are exact on every CPU.
+// Sums of unsigned codes times int8 activations. They are exact on every CPU.
 //
 // Dot<Width> gives:
 //   Value    how a staged activation is kept
+//   kStep    how many codes to a lane add() takes: a word's, or every second of them
 //   kOffset  what it takes off each code
-//   unpack   a vector of four codes to a lane, made ready for add()
+//   unpack   those codes, made ready for add()
 //   begin, add, end  a sum of at most one group's products, on top of `start`
 #pragma once
 
@@ -11,12 +12,25 @@
 
 namespace llm {
 
-// Stores whole numbers, given with kRounder added, at `first` in a group's activations. For 4-bit
-// codes, each eight are reordered: a word's low nibbles are its even inputs, its high ones the odd.
+// A word's codes, or its even or odd ones, each in a field of its own.
+template <int Width, int Step>
+LLM_INLINE Bits codes_of(Bits words, int part) {
+  using Halves = uint16_t __attribute__((vector_size(sizeof words)));
+  if (Width * Step == 32) return words;
+  if (Width == 8 && part) return (Bits)((Halves)words >> 8);
+  return words >> Width * part & (Width == 4 ? 0x0f0f0f0f : 0x00ff00ff);
+}
+
+// Stores whole numbers, given with kRounder added, at `first` in a group's activations. Where a word
+// is taken in two steps, its even inputs go before its odd ones.
 template <int Width, class Value>
 LLM_INLINE void store_activations(Value* group, int first, Vec shifted) {
 #if defined(LLM_AVX512) || defined(LLM_AVX2)
 #if defined(LLM_AVX512)
+  if constexpr (sizeof(Value) == 2) {
+    const __m512i evens_first = _mm512_shuffle_epi32((__m512i)shifted, _MM_PERM_DBCA);
+    return store_shorts(group + first, (Bits)evens_first);
+  }
   __m128i bytes = _mm512_cvtepi32_epi8((__m512i)shifted);
 #else
   const __m256i fours = _mm256_shuffle_epi8((__m256i)shifted, _mm256_set1_epi32(0x0c080400));
@@ -33,14 +47,14 @@ LLM_INLINE void store_activations(Value* group, int first, Vec shifted) {
 #endif
 }
 
-#if defined(LLM_AVX512)
+#if defined(LLM_BYTE_DOT)
 
 template <int Width>
 struct Dot {
   using Value = int8_t;
   using Codes = __m512i;
   using Sum = __m512i;
-  static constexpr int kOffset = 0;
+  static constexpr int kStep = 4, kOffset = 0;
 
   static LLM_INLINE Codes unpack(Bits bytes) { return (Codes)bytes; }
   static LLM_INLINE Sum begin(int32_t start) { return _mm512_set1_epi32(start); }
@@ -48,6 +62,47 @@ struct Dot {
     // As assembly, since compilers copy the intrinsic's accumulator at every use.
     const __m512i four = _mm512_set1_epi32(read<int32_t>(x));
     __asm__ volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(four));
+  }
+  static LLM_INLINE Vec end(Sum sum, int32_t) { return to_floats((Ints)sum); }
+};
+
+#elif defined(LLM_AVX512)
+
+template <int Width>
+struct Dot;
+
+// A group's sums fit 16 bits: 16 x 15 x 127.
+template <>
+struct Dot<4> {
+  using Value = int8_t;
+  using Codes = __m512i;
+  using Sum = __m512i;
+  static constexpr int kStep = 4, kOffset = 0;
+
+  static LLM_INLINE Codes unpack(Bits bytes) { return (Codes)bytes; }
+  static LLM_INLINE Sum begin(int32_t) { return _mm512_setzero_si512(); }
+  static LLM_INLINE void add(Sum& sum, Codes codes, const Value* x) {
+    sum = _mm512_add_epi16(sum, _mm512_maddubs_epi16(codes, _mm512_set1_epi32(read<int32_t>(x))));
+    __asm__ volatile("" : "+v"(sum));
+  }
+  static LLM_INLINE Vec end(Sum sum, int32_t start) {
+    return to_floats((Ints)_mm512_madd_epi16(sum, _mm512_set1_epi16(1)) + start);
+  }
+};
+
+// Two products of unsigned bytes could overflow 16 bits, so both sides are widened.
+template <>
+struct Dot<8> {
+  using Value = int16_t;
+  using Codes = __m512i;
+  using Sum = __m512i;
+  static constexpr int kStep = 2, kOffset = 0;
+
+  static LLM_INLINE Codes unpack(Bits shorts) { return (Codes)shorts; }
+  static LLM_INLINE Sum begin(int32_t start) { return _mm512_set1_epi32(start); }
+  static LLM_INLINE void add(Sum& sum, Codes codes, const Value* x) {
+    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(codes, _mm512_set1_epi32(read<int32_t>(x))));
+    __asm__ volatile("" : "+v"(sum));
   }
   static LLM_INLINE Vec end(Sum sum, int32_t) { return to_floats((Ints)sum); }
 };
@@ -63,7 +118,7 @@ struct Dot<4> {
   using Value = int8_t;
   using Codes = __m256i;
   using Sum = __m256i;
-  static constexpr int kOffset = 0;
+  static constexpr int kStep = 4, kOffset = 0;
 
   static LLM_INLINE Codes unpack(Bits bytes) { return (Codes)bytes; }
   static LLM_INLINE Sum begin(int32_t) { return _mm256_setzero_si256(); }
@@ -83,7 +138,7 @@ struct Dot<8> {
   using Value = int8_t;
   struct Codes { __m256i signs, sizes; };
   using Sum = __m256i;
-  static constexpr int kOffset = 128;
+  static constexpr int kStep = 4, kOffset = 128;
 
   static LLM_INLINE Codes unpack(Bits bytes) {
     const __m256i centred = (__m256i)(bytes ^ 0x80808080);
@@ -107,7 +162,7 @@ struct Dot {
   using Value = float;
   struct Codes { Vec byte[4]; };
   using Sum = Vec;
-  static constexpr int kOffset = 0;
+  static constexpr int kStep = 4, kOffset = 0;
 
   static LLM_INLINE Codes unpack(Bits bytes) {
     Codes codes;

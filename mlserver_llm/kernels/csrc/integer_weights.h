@@ -115,18 +115,18 @@ class IntegerWeights {
     for (int word = 0; word < kWords; ++word) {
       ahead.advance<sizeof codes.words[0] / kCacheLine>();
       LLM_UNROLL
-      for (int nibble = 0; nibble < 8 / Width; ++nibble) {
+      for (int part = 0; part < kCodesPerWord / D::kStep; ++part) {
         typename D::Codes w[Vectors];
         LLM_UNROLL
         for (int v = 0; v < Vectors; ++v) {
           const Bits words = read<Bits>(&codes.words[word][column + v * kLanes]);
-          w[v] = D::unpack(Width == 8 ? words : words >> 4 * nibble & 0x0f0f0f0f);
+          w[v] = D::unpack(codes_of<Width, D::kStep>(words, part));
         }
         LLM_UNROLL
         for (int row = 0; row < Rows; ++row) {
-          const auto* four = inputs[row].values + word * kCodesPerWord + nibble * 4;
+          const auto* x = inputs[row].values + word * kCodesPerWord + part * D::kStep;
           LLM_UNROLL
-          for (int v = 0; v < Vectors; ++v) D::add(sums[row][v], w[v], four);
+          for (int v = 0; v < Vectors; ++v) D::add(sums[row][v], w[v], x);
         }
       }
     }

@@ -4,7 +4,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-// 0: portable, 1: AVX2, 2: AVX-512 with VNNI, 3: with BF16 too.
+// 0: portable, 1: AVX2, 2: AVX-512, 3: with VNNI, 4: with BF16 too.
 LLM_EXPORT int llm_cpu_level() {
   const auto has = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
   unsigned a, b, c, d;
@@ -15,12 +15,11 @@ LLM_EXPORT int llm_cpu_level() {
   __asm__("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!has(saved, 0x06) || !__get_cpuid_count(7, 0, &a, &b, &c, &d) || !has(b, bit_AVX2)) return 0;
 
+  constexpr unsigned kAvx512 = bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL;
   constexpr unsigned kVnni = 1u << 11, kBf16 = 1u << 5;
-  if (!has(saved, 0xe6) || !has(c, kVnni) ||
-      !has(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL)) {
-    return 1;
-  }
-  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, kBf16) ? 3 : 2;
+  if (!has(saved, 0xe6) || !has(b, kAvx512)) return 1;
+  if (!has(c, kVnni)) return 2;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && has(a, kBf16) ? 4 : 3;
 }
 #else
 LLM_EXPORT int llm_cpu_level() { return 0; }

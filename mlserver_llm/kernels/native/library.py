@@ -13,7 +13,7 @@ from mlserver_llm.errors import LoadError
 from mlserver_llm.kernels.batch import Batch, blocks_for, logit_rows, packed_tokens
 from mlserver_llm.kernels.native import abi
 
-ISAS = ("portable", "avx2", "avx512", "avx512_bf16")
+ISAS = ("portable", "avx2", "avx512_core", "avx512", "avx512_bf16")
 ISA_VARIABLE = "MLSERVER_LLM_ISA"
 
 
