@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 
 import aiohttp
 
@@ -21,6 +22,12 @@ class Timing:
     prompt_tokens: int
     new_tokens: int
     text: str
+
+    @property
+    def token_gaps(self) -> list[float]:
+        """Seconds between chunks, shared among the tokens that a chunk holds on average."""
+        chunks_per_token = min(1.0, (len(self.arrivals) - 1) / max(1, self.new_tokens - 1))
+        return [(after - before) * chunks_per_token for before, after in pairwise(self.arrivals)]
 
 
 class ChatClient:

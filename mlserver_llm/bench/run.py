@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from itertools import pairwise
 
 import aiohttp
 import numpy as np
@@ -98,7 +97,7 @@ async def _run(
         generated_tokens=generated,
         asked_tokens=sum(call.new_tokens for call in calls),
         first_token_ms=_percentiles([timing.arrivals[0] - timing.sent for timing in timings]),
-        inter_token_ms=_percentiles([b - a for t in timings for a, b in pairwise(t.arrivals)]),
+        inter_token_ms=_percentiles([gap for timing in timings for gap in timing.token_gaps]),
     )
 
 

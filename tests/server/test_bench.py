@@ -5,6 +5,7 @@ import socket
 from click.testing import CliRunner
 
 from benchmarks.workloads import SAMPLING
+from mlserver_llm.bench.client import Timing
 from mlserver_llm.bench.run import connected, send_all
 from mlserver_llm.bench.workloads import WORKLOADS, Call
 from mlserver_llm.cli import main
@@ -56,3 +57,12 @@ def test_each_seed_has_new_words_and_the_same_lengths():
         assert words_a != words_b
         assert (len(words_a), a.new_tokens) == (len(words_b), b.new_tokens)
     assert len({call.messages[0]["content"] for call in WORKLOADS["rag"].calls(1, 30)}) == 1
+
+
+def test_the_time_between_chunks_is_shared_among_their_tokens():
+    def gaps(arrivals, tokens):
+        return Timing(0, arrivals, 1, tokens, "").token_gaps
+
+    assert gaps([1, 2, 4], tokens=3) == [1, 2]
+    assert gaps([1, 2, 4], tokens=9) == [0.25, 0.5]
+    assert gaps([1], tokens=1) == gaps([1], tokens=9) == []
