@@ -1,6 +1,7 @@
 """Compiles the kernels for GPUs that are not here, through the code that launches them."""
 
 import types
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.models.tuned.triton_trial import _rowwise_results
 from mlserver_llm.weights.rounding import quantize
 from tests.support.decoders import CPU
+from tests.support.fake_cuda import CUDA, assert_stays_on_the_device
 from tests.support.gpu import HAS_GPU, INTERPRETED
 from tests.support.models import tiny_config
 
@@ -71,6 +73,7 @@ def test_attention(compiled, dtype, size, kv):
 
 def test_norms_and_rope(compiled):
     config = read_config(tiny_config("qwen3", head_dim=128, hidden_size=4096))
+    config = replace(config, layers=[replace(config.layers[0], rotates=r) for r in (True, False)])
     list(_rowwise_results(config, torch.bfloat16, CPU))
     assert_they_fit(compiled, {"_add_and_norm", "_swiglu", "_rotate_and_store"})
 
@@ -83,3 +86,20 @@ def test_integer_weights(compiled, bits):
     for rows in (1, 40, 300):
         layer(torch.zeros(rows, 4096, dtype=torch.bfloat16))
     assert_they_fit(compiled, {"_multiply", "_sum", "_widen"})
+
+
+@pytest.mark.parametrize("kv", ["auto", "k8v4"])
+def test_the_decoder_hands_its_kernels_only_tensors_on_the_device(tmp_path, monkeypatch, kv):
+    from mlserver_llm.models.tuned.triton_decoder import TritonDecoder
+
+    devices = set()
+
+    def note_devices(self, *args, **kwargs):
+        values = *args, *kwargs.values()
+        devices.update(value.device for value in values if isinstance(value, torch.Tensor))
+
+    monkeypatch.setattr(triton.JITFunction, "run", note_devices)
+    gpu = types.SimpleNamespace(multi_processor_count=132)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: gpu)
+    assert_stays_on_the_device(TritonDecoder, tmp_path, monkeypatch, None, torch.bfloat16, kv)
+    assert devices == {CUDA}

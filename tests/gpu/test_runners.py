@@ -15,6 +15,7 @@ from tests.support.gpu import needs_gpu
 from tests.support.logits import logit_error, paged_and_plain_logits, relative_error
 from tests.support.models import greedy_by_transformers, random_ids, save_tiny, tiny_config
 from tests.support.quantized import CHECKPOINTS, dequantized_model
+from tests.support.speculation import Bench
 
 pytestmark = needs_gpu
 ON_GPU = {"device": "cuda", "kv_tokens": 4096}
@@ -161,3 +162,11 @@ def test_a_crowd_that_is_chunked_cached_and_preempted_answers_as_on_a_cpu(tiny_l
     expected_tokens, expected_logprobs = answers()
     assert tokens == expected_tokens and len(tokens) == 180
     assert logprobs == pytest.approx(expected_logprobs, abs=1e-3)
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft"])
+def test_speculation_answers_as_a_cpu_does_without(tiny_llama, method):
+    jobs = [job(i, random_ids(9 + i) * 3, 60) for i in range(4)]
+    bench = Bench(tiny_llama, tiny_llama if method == "draft" else None, most=32, **ON_GPU)
+    assert run(bench.engine, jobs) == run(build(tiny_llama)[0], jobs)
+    assert bench.engine.report().guessed

@@ -42,6 +42,12 @@ def test_one_tile_writes_each_row(seed):
         assert short[first : first + parts] == [[*tile, part, parts] for part in range(parts)]
 
 
+def test_guesses_on_long_contexts_fill_the_gpu():
+    guesses = Chunk([1] * 33, 8000, range(blocks_for(8033)), logits=33)
+    extent = Plan([guesses] * 2, Tiling(16, 64, 66)).extent
+    assert extent.long == 0 and extent.short >= 66
+
+
 def test_without_triton_the_reference_runs_with_a_warning(tiny_llama, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "mlserver_llm.kernels.triton.attention", None)
     trial._warn_once.cache_clear()

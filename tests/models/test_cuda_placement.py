@@ -1,4 +1,4 @@
-"""Fake CUDA tensors have no data, but refuse to mix with CPU tensors or be read by the host."""
+"""The torch code that runs on a GPU keeps its tensors there, and never waits for them."""
 
 import dataclasses
 
@@ -20,29 +20,8 @@ from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
 from mlserver_llm.models.tuned.weights import Weights
 from tests.support.decoders import open_source
 from tests.support.engines import job
+from tests.support.fake_cuda import BATCH, CUDA, IndexOnMeta, assert_stays_on_the_device, fake_mode
 from tests.support.models import VOCAB, save_tiny, tiny_config
-
-CUDA = torch.device("cuda", 0)
-BATCH = [Chunk([5] * 20, 0, [0, 1]), Chunk([6], 17, [2, 3]), Chunk([7], 3, [4])]
-
-
-def fake_mode():
-    return FakeTensorMode(allow_non_fake_inputs=True)
-
-
-class IndexOnMeta(TorchFunctionMode):
-    """A CPU build of torch refuses brackets and a few methods for CUDA tensors."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function not in (torch.Tensor.__getitem__, torch.Tensor.contiguous, torch.Tensor.copy_):
-            return function(*args, **kwargs or {})
-        device = args[0].device
-
-        def on_meta(tensor):
-            assert tensor.device == device
-            return tensor.to("meta")
-
-        return function(*tree_map_only(torch.Tensor, on_meta, args)).to(device)
 
 
 def test_fake_tensors_catch_a_misplaced_one():
@@ -60,19 +39,7 @@ def test_fake_tensors_catch_a_misplaced_one():
     ],
 )
 def test_the_tuned_decoder_stays_on_the_device(tmp_path, monkeypatch, quantization, dtype, kv):
-    config = tiny_config("qwen3", head_dim=16, attention_bias=True, hidden_size=96)
-    save_tiny(tmp_path, config, torch.bfloat16)
-    source = dataclasses.replace(open_source(tmp_path, dtype, quantization), device=CUDA)
-    weights = Weights(read_config(config), source)
-    # safetensors can't open a file while tensors are fake, and the kernel's trial reads values.
-    tensors = load_file(tmp_path / "model.safetensors")
-    monkeypatch.setattr(source.files, "read", lambda name, shape=None: tensors[name])
-    monkeypatch.setattr(torch_linear, "_int4_kernel_works", lambda *_: True)
-    with fake_mode(), IndexOnMeta():
-        decoder = TorchDecoder(read_config(config), weights, CUDA, kv)
-        decoder.allocate_cache(8)
-        logits = decoder.forward(BATCH)
-    assert (logits.device, logits.shape, logits.dtype) == (CUDA, (3, VOCAB), torch.float32)
+    assert_stays_on_the_device(TorchDecoder, tmp_path, monkeypatch, quantization, dtype, kv)
 
 
 def test_a_hooked_model_stays_on_the_device(tmp_path, monkeypatch):

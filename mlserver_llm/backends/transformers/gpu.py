@@ -76,6 +76,6 @@ def _run_largest_step(model: PagedModel, seqs: int, budget: int, context: int) -
         wanted -= batch[-1].logits
     logits = model.forward(batch)
     logits[:MOST_SCORES_PER_STEP].log_softmax(1)
-    logits = logits[:seqs].clone()
+    own = logits[:seqs].clone()  # beside all the rows, as when guesses are checked
     sampling = Sampling(1, temperature=1.0, top_p=0.9, logprobs=1)
-    sample_with_logprobs(logits, [Sequence(Job(0, [0], sampling)) for _ in range(len(logits))])
+    sample_with_logprobs(own, [Sequence(Job(0, [0], sampling)) for _ in range(len(own))])

@@ -50,7 +50,7 @@ class SpeculatingEngine(SteppingEngine):
             return self._verify(plan)
         began = self.clock()
         events = super()._compute(plan)
-        self._learn_cost(plan, began)
+        self._learn_cost(plan, self.clock() - began)
         return events
 
     def _with_guesses(self, plan: list[Work]) -> list[Work]:
@@ -81,10 +81,11 @@ class SpeculatingEngine(SteppingEngine):
         try:
             logits = self.runner.run(plan)
             verification.sample_round(logits)
-            # A GPU has finished by now, and the later rounds are due with or without guesses.
-            self._learn_cost(plan, began)
+            sampled_once = self.clock()
             while not verification.done:
                 verification.sample_round(logits)
+            # A CPU would sample each token anyway. On a GPU each round makes the whole batch wait.
+            self._learn_cost(plan, (sampled_once if logits.is_cpu else self.clock()) - began)
             failed = verification.spoilt
         except Exception:
             logger.exception("A model step with guesses failed.")
@@ -101,8 +102,8 @@ class SpeculatingEngine(SteppingEngine):
         self._accepted += verification.accepted
         return verification.events()
 
-    def _learn_cost(self, plan: list[Work], began: float) -> None:
+    def _learn_cost(self, plan: list[Work], seconds: float) -> None:
         # A prompt's rows are cheaper, since they need no logits.
         if plan and all(work.end - work.start == 1 for work in plan):
             rows = sum(1 + len(work.guesses) for work in plan)
-            self.costs.observe(rows, self.clock() - began)
+            self.costs.observe(rows, seconds)

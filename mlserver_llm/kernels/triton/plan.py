@@ -58,7 +58,9 @@ class Plan:
             positions.extend(span)
             slots.extend([blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in span])
             tables.fromlist(list(blocks[: blocks_for(span.stop)]))
-            if may_be_long and count > _MOST_SHORT_CHUNK:
+            # Guesses are few rows on a long context, which only short tiles share out.
+            are_guesses = chunk.logits == count <= _MOST_SHORT_STEP
+            if may_be_long and count > _MOST_SHORT_CHUNK and not are_guesses:
                 # The last tile has the most keys, so it starts first.
                 for at in reversed(range(0, count, tiling.long)):
                     long.extend((row + at, min(tiling.long, count - at), span[at], table, 0, 1))

@@ -1,6 +1,7 @@
 """Whether the GPU kernels compute a layer of this decoder as the reference does."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -48,10 +49,15 @@ def _rowwise_results(
         k = reference.rms_norm(k, key_norm, c.epsilon)
     slots = torch.arange(rows, device=device).flip(0)
     turns = reference.rotations(slots + 7, c.rope_frequencies.to(device), c.rope_scale)
-    keys, values = v.new_zeros(v.shape), v.new_zeros(v.shape)
-    queries = rowwise.rotate_and_store(
-        qkv.flatten(1), (query_norm, key_norm), c.epsilon, turns, keys, values, slots
-    )
-    yield queries, reference.rotate(q, *turns)
-    yield keys.flip(0), reference.rotate(k, *turns)
-    yield values.flip(0), v
+    # A quantized cache is written afterwards, without slots, and some layers have no rope.
+    for places, rotates in product((slots, None), {layer.rotates for layer in c.layers}):
+        keys, values = v.new_zeros(v.shape), v.new_zeros(v.shape)
+        norms, rotations = (query_norm, key_norm), turns if rotates else None
+        queries = rowwise.rotate_and_store(
+            qkv.flatten(1), norms, c.epsilon, rotations, keys, values, places
+        )
+        if places is not None:
+            keys, values = keys.flip(0), values.flip(0)
+        yield queries, reference.rotate(q, *turns) if rotates else q
+        yield keys, reference.rotate(k, *turns) if rotates else k
+        yield values, v

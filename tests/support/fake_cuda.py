@@ -1,0 +1,54 @@
+"""Fake CUDA tensors have no data, but refuse to mix with CPU tensors or be read by the host."""
+
+import dataclasses
+
+import torch
+from safetensors.torch import load_file
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
+
+from mlserver_llm.kernels import torch_linear
+from mlserver_llm.kernels.batch import Chunk
+from mlserver_llm.models.tuned.config import read_config
+from mlserver_llm.models.tuned.weights import Weights
+from tests.support.decoders import open_source
+from tests.support.models import VOCAB, save_tiny, tiny_config
+
+CUDA = torch.device("cuda", 0)
+BATCH = [Chunk([5] * 20, 0, [0, 1]), Chunk([6], 17, [2, 3]), Chunk([7], 3, [4])]
+
+
+def fake_mode():
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+class IndexOnMeta(TorchFunctionMode):
+    """A CPU build of torch refuses brackets and a few methods for CUDA tensors."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function not in (torch.Tensor.__getitem__, torch.Tensor.contiguous, torch.Tensor.copy_):
+            return function(*args, **kwargs or {})
+        device = args[0].device
+
+        def on_meta(tensor):
+            assert tensor.device == device
+            return tensor.to("meta")
+
+        return function(*tree_map_only(torch.Tensor, on_meta, args)).to(device)
+
+
+def assert_stays_on_the_device(decoder_class, tmp_path, monkeypatch, quantization, dtype, kv):
+    config = tiny_config("qwen3", head_dim=16, attention_bias=True, hidden_size=96)
+    save_tiny(tmp_path, config, torch.bfloat16)
+    source = dataclasses.replace(open_source(tmp_path, dtype, quantization), device=CUDA)
+    weights = Weights(read_config(config), source)
+    # safetensors can't open a file while tensors are fake, and the kernel's trial reads values.
+    tensors = load_file(tmp_path / "model.safetensors")
+    monkeypatch.setattr(source.files, "read", lambda name, shape=None: tensors[name])
+    monkeypatch.setattr(torch_linear, "_int4_kernel_works", lambda *_: True)
+    with fake_mode(), IndexOnMeta():
+        decoder = decoder_class(read_config(config), weights, CUDA, kv)
+        decoder.allocate_cache(8)
+        logits = decoder.forward(BATCH)
+    assert (logits.device, logits.shape, logits.dtype) == (CUDA, (3, VOCAB), torch.float32)
