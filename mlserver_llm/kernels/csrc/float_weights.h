@@ -132,9 +132,9 @@ class FloatWeights {
 
   template <int Rows, int Vectors>
   LLM_INLINE void multiply(Vec (&sums)[Rows][Vectors], const char* panel, int column,
-                           const Inputs* inputs, int stride, Prefetcher& ahead) const {
+                           const Inputs* inputs, Prefetcher& ahead) const {
     const Weights* weights = reinterpret_cast<const Weights*>(panel);
-    for (int group = 0; group < groups_; ++group, inputs += stride) {
+    for (int group = 0; group < groups_; ++group, inputs += Rows) {
       Group::accumulate(sums, weights[group], column, inputs, ahead);
     }
   }

@@ -62,23 +62,11 @@ class IntegerWeights {
 
   template <int Rows, int Vectors>
   LLM_INLINE void multiply(Vec (&totals)[Rows][Vectors], const char* panel, int column,
-                           const Inputs* inputs, int stride, Prefetcher& ahead) const {
-    const char* section = panel;
-    for (int left = groups_, left_in_section = 0; left > 0; --left, --left_in_section) {
-      if (left_in_section == 0) {
-        section = panel;
-        panel += header_bytes();
-        for (int line = 0; line < header_bytes(); line += kCacheLine) ahead.advance<1>();
-        left_in_section = groups_per_scale_;
-      }
-      typename D::Sum sums[Rows][Vectors];
-      dot(sums, *reinterpret_cast<const Codes*>(panel), column, inputs, ahead);
-      // Stops the compiler from loading the scales early, which would spill sums.
-      __asm__ volatile("" ::: "memory");
-      scale_and_add(totals, sums, section, column, inputs);
-      panel += sizeof(Codes);
-      inputs += stride;
+                           const Inputs* inputs, Prefetcher& ahead) const {
+    if (Rows == kTileRows && ahead.is_slow()) {
+      return add_groups<true>(totals, panel, column, inputs, ahead);
     }
+    add_groups<false>(totals, panel, column, inputs, ahead);
   }
 
   float weight(const char* panel, int input, int column) const {
@@ -102,7 +90,29 @@ class IntegerWeights {
     return load(reinterpret_cast<const float*>(values) + column);
   }
 
-  template <int Rows, int Vectors>
+  template <bool Slow, int Rows, int Vectors>
+  LLM_INLINE void add_groups(Vec (&totals)[Rows][Vectors], const char* panel, int column,
+                             const Inputs* inputs, Prefetcher& ahead) const {
+    const char* section = panel;
+    for (int left = groups_, left_in_section = 0; left > 0; --left, --left_in_section) {
+      if (left_in_section == 0) {
+        section = panel;
+        panel += header_bytes();
+        ahead.advance<1 + Zeros>();
+        if (scale_format_ == kFloat32) ahead.advance<1 + Zeros>();
+        left_in_section = groups_per_scale_;
+      }
+      typename D::Sum sums[Rows][Vectors];
+      dot<Slow>(sums, *reinterpret_cast<const Codes*>(panel), column, inputs, ahead);
+      // Stops the compiler from loading the scales early, which would spill sums.
+      __asm__ volatile("" ::: "memory");
+      scale_and_add(totals, sums, section, column, inputs);
+      panel += sizeof(Codes);
+      inputs += Rows;
+    }
+  }
+
+  template <bool Slow, int Rows, int Vectors>
   static LLM_INLINE void dot(typename D::Sum (&sums)[Rows][Vectors], const Codes& codes, int column,
                              const Inputs* inputs, Prefetcher& ahead) {
     LLM_UNROLL
@@ -113,7 +123,9 @@ class IntegerWeights {
     // Unrolled whole: GCC spills sums that are carried round a loop.
     LLM_UNROLL
     for (int word = 0; word < kWords; ++word) {
-      ahead.advance<sizeof codes.words[0] / kCacheLine>();
+      constexpr int kLines = sizeof codes.words[0] / kCacheLine;
+      if (!Slow) ahead.advance<kLines>();
+      if (Slow && word * kLines % Prefetcher::kLeap == 0) ahead.leap();
       LLM_UNROLL
       for (int part = 0; part < kCodesPerWord / D::kStep; ++part) {
         typename D::Codes w[Vectors];

@@ -16,7 +16,6 @@ namespace llm {
 // Staged inputs that one pass over the weights reuses; they should stay in the L2 cache.
 constexpr int kRowBlockBytes = 512 << 10;
 constexpr int kStreamAheadBytes = 4 << 10;
-constexpr int kRowsPerStagingTask = 8;
 
 // Rows of floats, normalised on the way in if `norm` is given.
 struct LinearInput {
@@ -34,26 +33,35 @@ class Linear {
         groups_(ceil_div(matrix.inputs, kGroup)) {}
 
   void run(Context& context, const LinearInput& input) {
-    const int rows = input.rows;
-    stride_ = rows | 1;  // a power of two would map every group to the same cache sets
-    staged_ = context.staged.hold<Inputs>(size_t(stride_) * groups_);
-    context.pool.run(ceil_div(rows, kRowsPerStagingTask), [&](int task, int) {
-      const int end = std::min(rows, (task + 1) * kRowsPerStagingTask);
-      for (int row = task * kRowsPerStagingTask; row < end; ++row) stage(input, row);
+    rows_ = input.rows;
+    tiles_ = ceil_div(rows_, kTileRows);
+    staged_ = context.staged.hold<Inputs>(size_t(rows_) * groups_);
+    context.pool.run(tiles_, [&](int index, int) {
+      const auto [first, rows] = tile(index);
+      for (int i = 0; i < rows; ++i) stage(input, first + i, staged(first) + i, rows);
     });
 
-    const int most_rows = std::max<int>(4 * kTileRows, kRowBlockBytes / (groups_ * sizeof(Inputs)));
-    const int block_rows = round_up(ceil_div(rows, ceil_div(rows, most_rows)), kTileRows);
-    const int panels = results_.panels();
-    context.pool.run(ceil_div(rows, block_rows) * panels, [&](int task, int) {
-      const int first = task / panels * block_rows;
-      multiply_panel(task % panels, first, std::min(block_rows, rows - first));
+    const int most_tiles = std::max<int>(4, kRowBlockBytes / (kTileRows * groups_ * sizeof(Inputs)));
+    const int blocks = ceil_div(tiles_, most_tiles), panels = results_.panels();
+    context.pool.run(blocks * panels, [&](int task, int) {
+      const int block = task / panels;
+      multiply_panel(task % panels, tiles_ * block / blocks, tiles_ * (block + 1) / blocks);
     });
   }
 
  private:
   using Inputs = typename F::Inputs;
   static constexpr int kTileRows = F::kTileRows;
+
+  struct Tile { int first, rows; };
+
+  // Tiles differ by one row at most: a short one would waste its loads of the weights.
+  Tile tile(int index) const {
+    const int rows = rows_ / tiles_, longer = rows_ % tiles_;
+    return {index * rows + std::min(index, longer), rows + (index < longer)};
+  }
+
+  Inputs* staged(int first_row) const { return staged_ + size_t(first_row) * groups_; }
 
   LLM_INLINE Vec in_stored_order(const float* x, int at) const {
     const int left = matrix_.inputs - at;
@@ -63,14 +71,12 @@ class Linear {
     return load(gathered);
   }
 
-  void stage(const LinearInput& input, int row) const {
+  void stage(const LinearInput& input, int row, Inputs* to, size_t stride) const {
     const int size = matrix_.inputs;
     const float* x = input.values + size_t(row) * size;
     const float scale = input.norm ? inverse_rms(x, size, input.epsilon) : 1;
     const auto stage_groups = [&](int first, int end, auto fetch) {
       const float* const norm = input.norm;
-      const size_t stride = stride_;
-      Inputs* const to = staged_ + row;
       for (int group = first; group < end; ++group) {
         Vec values[kGroup / kLanes];
         LLM_UNROLL
@@ -86,20 +92,19 @@ class Linear {
     stage_groups(plain, groups_, [&](const float* from, int at) { return in_stored_order(from, at); });
   }
 
-  void multiply_panel(int panel, int first_row, int rows) const {
+  void multiply_panel(int panel, int first_tile, int end_tile) const {
     const char* weights = static_cast<const char*>(matrix_.weights) + panel * format_.panel_bytes();
-    const int tiles = ceil_div(rows, kTileRows);
-    const int passes = tiles * (kPanel / kLanes / F::tile_vectors(ceil_div(rows, tiles)));
+    const int passes_each = kPanel / kLanes / F::tile_vectors(ceil_div(rows_, tiles_));
+    const int passes = (end_tile - first_tile) * passes_each;
     // A single pass streams. Several passes fetch the next panel between them, a share each.
     Prefetcher ahead{reinterpret_cast<uintptr_t>(weights), uintptr_t(ceil_div(kCacheLine, passes))};
     ahead.address += passes == 1 ? kStreamAheadBytes : format_.panel_bytes();
 
-    for (int tile = 0, done = 0; tile < tiles; ++tile) {
-      const int count = ceil_div(rows - done, tiles - tile);
-      with_constant<kTileRows>(count, [&](auto constant) {
-        multiply_tile<decltype(constant)::value>(weights, panel, first_row + done, ahead);
+    for (int index = first_tile; index < end_tile; ++index) {
+      const Tile next = tile(index);
+      with_constant<kTileRows>(next.rows, [&](auto constant) {
+        multiply_tile<decltype(constant)::value>(weights, panel, next.first, ahead);
       });
-      done += count;
     }
   }
 
@@ -113,7 +118,7 @@ class Linear {
     results_.prefetch(panel, first_row, Rows);
     for (int column = 0; column < kPanel; column += kVectors * kLanes) {
       Vec sums[Rows][kVectors] = {};
-      format.multiply(sums, weights, column, staged_ + first_row, stride_, ahead);
+      format.multiply(sums, weights, column, staged(first_row), ahead);
       LLM_UNROLL
       for (int row = 0; row < Rows; ++row) {
         LLM_UNROLL
@@ -128,8 +133,8 @@ class Linear {
   const Matrix& matrix_;
   const Results results_;
   const int groups_;
-  Inputs* staged_ = nullptr;  // [group][row]
-  int stride_ = 0;
+  Inputs* staged_ = nullptr;  // [tile][group][row], so that a tile reads its inputs in one run
+  int rows_ = 0, tiles_ = 0;
 };
 
 inline void linear(Context& context, const Matrix& matrix, const LinearInput& input,

@@ -17,6 +17,14 @@ struct Prefetcher {
     for (int line = 0; line < Lines; ++line) prefetch(address + line * stride);
     address += Lines * stride;
   }
+
+  // At a short stride, one prefetch does for kLeap lines read, and leaves more room for arithmetic.
+  static constexpr int kLeap = 8;
+  bool is_slow() const { return kLeap * stride <= kCacheLine; }
+  LLM_INLINE void leap() {
+    prefetch(address);
+    address += kLeap * stride;
+  }
 };
 
 // Fetches scattered blocks of one size, in step with the reading of others.
