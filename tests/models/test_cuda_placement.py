@@ -1,24 +1,14 @@
 """The torch code that runs on a GPU keeps its tensors there, and never waits for them."""
 
-import dataclasses
-
 import pytest
 import torch
-from safetensors.torch import load_file
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from mlserver_llm.engine.sampler import sample
 from mlserver_llm.engine.sequence import Sequence
-from mlserver_llm.kernels import reference, torch_linear
-from mlserver_llm.kernels.batch import Chunk
+from mlserver_llm.kernels import reference
 from mlserver_llm.kernels.kv_cache import CacheLayout
 from mlserver_llm.models.hooked import HookedModel
-from mlserver_llm.models.tuned.config import read_config
 from mlserver_llm.models.tuned.torch_decoder import TorchDecoder
-from mlserver_llm.models.tuned.weights import Weights
-from tests.support.decoders import open_source
 from tests.support.engines import job
 from tests.support.fake_cuda import BATCH, CUDA, IndexOnMeta, assert_stays_on_the_device, fake_mode
 from tests.support.models import VOCAB, save_tiny, tiny_config

@@ -37,7 +37,7 @@ struct Plain : StagedAs<float> {
                                     const Inputs* inputs, Prefetcher& ahead) {
     _Pragma("GCC unroll 2")
     for (int input = 0; input < kGroup; ++input) {
-      ahead.advance<sizeof weights.values[0] / kCacheLine>();
+      if (input * sizeof weights.values[0] % kLinePair == 0) ahead.advance<2>();
       Vec w[Vectors];
       LLM_UNROLL
       for (int v = 0; v < Vectors; ++v) w[v] = load(&weights.values[input][column + v * kLanes]);

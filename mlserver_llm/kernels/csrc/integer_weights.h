@@ -98,8 +98,12 @@ class IntegerWeights {
       if (left_in_section == 0) {
         section = panel;
         panel += header_bytes();
-        ahead.advance<1 + Zeros>();
-        if (scale_format_ == kFloat32) ahead.advance<1 + Zeros>();
+        if (Slow) {
+          ahead.skip(unsigned(header_bytes()) / kCacheLine);
+        } else {
+          ahead.advance<1 + Zeros>();
+          if (scale_format_ == kFloat32) ahead.advance<1 + Zeros>();
+        }
         left_in_section = groups_per_scale_;
       }
       typename D::Sum sums[Rows][Vectors];

@@ -97,8 +97,7 @@ class Linear {
     const int passes_each = kPanel / kLanes / F::tile_vectors(ceil_div(rows_, tiles_));
     const int passes = (end_tile - first_tile) * passes_each;
     // A single pass streams. Several passes fetch the next panel between them, a share each.
-    Prefetcher ahead{reinterpret_cast<uintptr_t>(weights), uintptr_t(ceil_div(kCacheLine, passes))};
-    ahead.address += passes == 1 ? kStreamAheadBytes : format_.panel_bytes();
+    Prefetcher ahead(weights + (passes == 1 ? kStreamAheadBytes : format_.panel_bytes()), passes);
 
     for (int index = first_tile; index < end_tile; ++index) {
       const Tile next = tile(index);
