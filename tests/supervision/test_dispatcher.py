@@ -100,6 +100,7 @@ def test_guesses_are_counted_across_restarts_and_each_token_has_its_wait():
     rig.die()
     assert rig.started[-1].generated == [5, 5, 6, 7]
     rig.jobs.deliver([Event(ticket.engine_id, [8, 9])], Report(guessed=3, accepted=1))
+    rig.jobs.abandon(ticket)  # which publishes its last tokens
     assert read() == [12, 3, waits + 5]
 
 
