@@ -23,6 +23,7 @@ from tests.support.server import (
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="ranks need Linux")
 
 
+@pytest.mark.slow
 def test_ranks_listen_on_loopback_and_one_that_dies_restarts_them_all(server, root, wired):
     write_settings(root / "split", {"model": str(wired), "tensor_parallel_size": 2})
     server.load("split").raise_for_status()

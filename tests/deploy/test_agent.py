@@ -41,6 +41,7 @@ def test_a_model_from_the_hub_is_loaded_asked_and_unloaded(agent):
     assert server.workers() == []
 
 
+@pytest.mark.slow
 def test_weights_in_the_artifact_need_no_hub(tmp_path, weights_artifact):
     with pod(tmp_path, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path / "hub")) as agent:
         agent.load("own_1", weights_artifact)

@@ -18,7 +18,7 @@ TEXTS = [
 @pytest.mark.parametrize(
     ("name", "runner", "isas"),
     [
-        (SMOL_360M, "tuned", ISAS[-1:]),
+        pytest.param(SMOL_360M, "tuned", ISAS[-1:], marks=pytest.mark.slow),
         (SMOL, "tuned", ["none", *ISAS]),
         (GPT2, "hooked", ["none"]),
         (FLAN, "generate", ["none"]),

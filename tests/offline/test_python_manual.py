@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import mlserver_llm
 
 MANUAL = (Path(__file__).parents[2] / "docs/python.md").read_text()
 _BETWEEN = "<next example>"
 
 
+@pytest.mark.slow
 def test_the_examples_as_a_script_without_a_main_guard(tmp_path):
     examples = re.findall("```python\n(.*?)```", MANUAL, re.DOTALL)
     (script := tmp_path / "job.py").write_text(f"print({_BETWEEN!r})\n".join(examples))

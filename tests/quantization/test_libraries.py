@@ -78,6 +78,7 @@ def test_a_tensor_that_such_a_checkpoint_lacks_is_named(folder, tmp_path, settin
         build(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [{"load_kwargs": {"load_in_8bit": True}}, {"quantization": "int4", "runner": "hooked"}],

@@ -44,7 +44,9 @@ def load(server, root):
     ("settings", "runner"),
     [
         ({"load_kwargs": {"load_in_4bit": True}, "max_tokens": -1}, "hooked"),
-        ({"load_kwargs": {"quantization_config": NF4}}, "hooked"),
+        pytest.param(
+            {"load_kwargs": {"quantization_config": NF4}}, "hooked", marks=pytest.mark.slow
+        ),
         ({"quantization": "int4", "kv_cache_dtype": "int8"}, "tuned"),
     ],
     ids=str,
@@ -56,6 +58,7 @@ def test_a_quantized_model_answers_under_the_scheduler(server, load, settings, r
     assert "Paris" in "".join(output(chunk)[0] for chunk in chunks)
 
 
+@pytest.mark.slow
 def test_a_user_can_measure_what_int8_costs(server, load):
     def perplexity(**settings):
         load(**settings)

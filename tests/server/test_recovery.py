@@ -59,6 +59,7 @@ def test_a_short_soak(server, load):
     assert "was stopped by a signal" in server.log
 
 
+@pytest.mark.slow
 def test_an_engine_that_cannot_come_back_says_why_and_is_unready_until_it_can(
     server, load, root, tmp_path
 ):
@@ -93,6 +94,7 @@ def test_a_request_times_out_on_a_stopped_engine_or_a_slow_schema(server, load):
     assert server.metrics("m")["requests_total:timeout"] == 2
 
 
+@pytest.mark.slow
 def test_overlapping_reloads_under_traffic_fail_nobody_and_leave_one_worker(server, load):
     load("m").raise_for_status()
     with ThreadPoolExecutor(4) as pool:
@@ -106,6 +108,7 @@ def test_overlapping_reloads_under_traffic_fail_nobody_and_leave_one_worker(serv
     wait_until(lambda: len(server.workers()) == 1, 20)
 
 
+@pytest.mark.slow
 def test_a_version_that_cannot_fit_names_the_holder_and_an_unload_lets_requests_finish(
     server, load, root, tmp_path
 ):
