@@ -3,11 +3,18 @@
 import contextlib
 import json
 import os
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import (
+    HfApi,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    snapshot_download,
+)
 from huggingface_hub import errors as hub_errors
-from huggingface_hub import get_hf_file_metadata, hf_hub_url, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from mlserver_llm.errors import LoadError, summarise
@@ -77,11 +84,7 @@ class Checkpoint:
 
     def file_names(self) -> list[str]:
         """Those that can be had: without the hub, only the ones that are downloaded."""
-        if not (self._is_local or self._hub_kwargs.get("local_files_only")):
-            revision, token = self._hub_kwargs["revision"], self._hub_kwargs.get("token")
-            with contextlib.suppress(Exception):
-                return list_repo_files(self.name, revision=revision, token=token)
-        return [path.name for path in self.folder.iterdir()]
+        return self._names_on_hub() or [path.name for path in self.folder.iterdir()]
 
     def bytes_to_fetch(self) -> int | None:
         """Of the safetensors weights. `None` if the hub doesn't say."""
@@ -137,18 +140,50 @@ class Checkpoint:
             self.folder = self._download(names)
         return [self.folder / name for name in names]
 
+    def _names_on_hub(self) -> list[str]:
+        """Empty if the hub can't or mustn't be asked."""
+        options = self._hub_kwargs
+        if not (self._is_local or options.get("local_files_only")):
+            with contextlib.suppress(Exception):
+                hub = HfApi(endpoint=options.get("endpoint"), token=options.get("token"))
+                # Without a hub this fails at once, where the listing would retry for a long time.
+                hub.repo_info(self.name, revision=options["revision"])
+                return hub.list_repo_files(self.name, revision=options["revision"])
+        return []
+
     def _download(self, patterns: list[str], bar: type[tqdm] = tqdm) -> Path:
         try:
-            folder = snapshot_download(
+            return self._download_snapshot(patterns, bar)
+        except Exception as error:
+            raise LoadError(self._explain(error)) from error
+
+    def _download_snapshot(self, patterns: list[str], bar: type[tqdm]) -> Path:
+        """Some mirrors list a branch's files but not a commit's. `snapshot_download` takes that
+        for an outage: it fails, or returns the part of the model that happens to be cached."""
+        try:
+            found = snapshot_download(
                 self.name,
                 allow_patterns=patterns,
                 ignore_patterns=["*/*"],
                 tqdm_class=bar,
                 **self._hub_kwargs,
             )
-        except Exception as error:
-            raise LoadError(self._explain(error)) from error
-        return Path(str(folder))
+        except hub_errors.LocalEntryNotFoundError:
+            if folder := self._download_singly(patterns):
+                return folder
+            raise
+        folder = Path(str(found))
+        was_listed = (folder.parents[1] / "trees" / f"{folder.name}.json").exists()
+        return folder if was_listed else self._download_singly(patterns) or folder
+
+    def _download_singly(self, patterns: list[str]) -> Path | None:
+        """With the small files, so that there is a folder even if no file fits the patterns."""
+        folder, options = None, dict(self._hub_kwargs)
+        for name in self._names_on_hub():
+            if "/" not in name and any(fnmatch(name, one) for one in SMALL_FILES + patterns):
+                folder = Path(str(hf_hub_download(self.name, name, **options))).parent
+                options["revision"] = folder.name  # the rest come from the same commit
+        return folder
 
     def _explain(self, error: Exception) -> str:
         model = f"Model {self.name!r}"

@@ -1,8 +1,12 @@
+import contextlib
+import hashlib
+import json
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from huggingface_hub import hf_hub_download
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.errors import LoadError
@@ -20,12 +24,56 @@ class RefusingHub(BaseHTTPRequestHandler):
         self.end_headers()
 
 
-@pytest.fixture
-def hub():
-    with HTTPServer(("127.0.0.1", 0), RefusingHub) as server:
+class BranchOnlyMirror(BaseHTTPRequestHandler):
+    """Serves its files, and lists them for `main` but not for its commit."""
+
+    COMMIT = "c" * 40
+    FILES = ("config.json", "generation_config.json", "pytorch_model.bin", "onnx/config.json")
+
+    def do_GET(self):
+        route = self.path.partition("?")[0]
+        name = route.partition("/resolve/")[2].partition("/")[2]
+        if route.endswith("/tree/main"):
+            body = [{"type": "file", "path": path, "size": 1, "oid": path} for path in self.FILES]
+        elif route.endswith(("/api/models/org/model", "/revision/main")):
+            siblings = [{"rfilename": path} for path in self.FILES]
+            body = {"id": "org/model", "sha": self.COMMIT, "siblings": siblings}
+        elif name in self.FILES:
+            body = {"file": name}
+        else:
+            self.send_error(404)
+            return
+        content = json.dumps(body).encode()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", self.COMMIT)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+
+@contextlib.contextmanager
+def serving(handler):
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@pytest.fixture
+def hub():
+    with serving(RefusingHub) as url:
+        yield url
+
+
+@pytest.fixture
+def mirror():
+    with serving(BranchOnlyMirror) as url:
+        yield url
 
 
 @pytest.fixture
@@ -56,6 +104,19 @@ def test_without_the_hub_a_downloaded_model_loads_and_another_says_why_not(dead_
     assert Checkpoint(SMOL, endpoint=dead_hub).fetch_weights() == files
     with pytest.raises(LoadError, match="the hub can't be reached"):
         Checkpoint(SMOL, endpoint=dead_hub, cache_dir=tmp_path)
+
+
+@pytest.mark.parametrize("partly_cached", [False, True])
+def test_a_mirror_that_cannot_list_a_commit_gives_the_whole_model(mirror, tmp_path, partly_cached):
+    options = {"endpoint": mirror, "cache_dir": tmp_path}
+    if partly_cached:
+        hf_hub_download("org/model", "config.json", **options)
+    checkpoint = Checkpoint("org/model", **options)
+    small = {"config.json", "generation_config.json"}
+    assert {path.name for path in checkpoint.folder.iterdir()} == small
+    assert checkpoint.read_json("generation_config.json") == {"file": "generation_config.json"}
+    assert checkpoint.fetch_weights() == []
+    assert {path.name for path in checkpoint.folder.iterdir()} == {*small, "pytorch_model.bin"}
 
 
 def test_a_missing_shard_is_named(tmp_path):
