@@ -1,6 +1,16 @@
+import signal
+
 import pytest
 
 from tests.support.models import save_byte_tokenizer, save_tiny, tiny_config
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background job ignores SIGINT, and so would the processes that tests start."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
 
 @pytest.fixture(scope="session")

@@ -172,14 +172,11 @@ def test_an_abandoned_stream_is_cancelled(llm, streams):
 def test_ctrl_c_cancels_a_batch_and_leaves_the_model_usable(llm, streams):
     def interrupt():
         wait_until(lambda: len(streams) == 2)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    # A test runner in the background may ignore SIGINT itself.
-    previous = signal.signal(signal.SIGUSR1, signal.default_int_handler)
     threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a"] * 50, **ENDLESS)
-    signal.signal(signal.SIGUSR1, previous)
     assert llm.chat("Hi")[0].text == "!"
     wait_until(lambda: list(streams) == ["cancelled"] * 2)
 

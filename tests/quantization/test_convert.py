@@ -132,15 +132,6 @@ def test_a_llama_2_chat_model_stays_known_as_one(model, out, tmp_path):
     assert is_llama2_chat(Checkpoint(str(out)))
 
 
-@pytest.fixture
-def interruptible():
-    """A shell's background jobs inherit an ignored SIGINT."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("existing", [False, True])
 @pytest.mark.parametrize("fault", ["full disk", "SIGTERM", "Ctrl-C"])
 def test_a_failure_halfway_leaves_things_as_they_were(model, out, monkeypatch, existing, fault):
