@@ -22,6 +22,8 @@ from mlserver_llm.errors import LoadError, summarise
 SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.tiktoken", "*.py"]
 CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _SAFETENSORS = "model.safetensors"
+# Older clients neither ask for a commit's listing nor keep it. This error came with both.
+_LISTS_COMMITS = hasattr(hub_errors, "IncompleteSnapshotError")
 
 
 def locate(name: str, folder: Path, label: str) -> str:
@@ -173,8 +175,9 @@ class Checkpoint:
                 return folder
             raise
         folder = Path(str(found))
-        was_listed = (folder.parents[1] / "trees" / f"{folder.name}.json").exists()
-        return folder if was_listed else self._download_singly(patterns) or folder
+        if _LISTS_COMMITS and not (folder.parents[1] / "trees" / f"{folder.name}.json").exists():
+            return self._download_singly(patterns) or folder
+        return folder
 
     def _download_singly(self, patterns: list[str]) -> Path | None:
         """With the small files, so that there is a folder even if no file fits the patterns."""
