@@ -1,15 +1,14 @@
-import contextlib
 import hashlib
 import json
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 from huggingface_hub import hf_hub_download
 
 from mlserver_llm.checkpoint import Checkpoint
 from mlserver_llm.errors import LoadError
+from tests.support.loopback import listening
 from tests.support.models import SMOL
 
 
@@ -56,24 +55,16 @@ class BranchOnlyMirror(BaseHTTPRequestHandler):
         self.do_GET()
 
 
-@contextlib.contextmanager
-def serving(handler):
-    with HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
-
-
 @pytest.fixture
 def hub():
-    with serving(RefusingHub) as url:
-        yield url
+    with listening(RefusingHub) as server:
+        yield server.url
 
 
 @pytest.fixture
 def mirror():
-    with serving(BranchOnlyMirror) as url:
-        yield url
+    with listening(BranchOnlyMirror) as server:
+        yield server.url
 
 
 @pytest.fixture

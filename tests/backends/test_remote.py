@@ -1,11 +1,11 @@
 """The remote backend against a scripted server: other dialects, and all that can go wrong."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
+from tests.support.loopback import listening
 from tests.support.peers import free_port
 from tests.support.server import wait_until, write_settings
 
@@ -62,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def peer():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as script:
+    with listening(Handler) as script:
         script.health, script.authorization = 200, None
         script.models, script.replies, script.bodies, script.ports = (
             [{"id": "served"}],
@@ -70,9 +70,7 @@ def peer():
             [],
             set(),
         )
-        threading.Thread(target=script.serve_forever, args=(0.01,), daemon=True).start()
         yield script
-        script.shutdown()
 
 
 @pytest.fixture

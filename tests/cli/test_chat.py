@@ -5,11 +5,12 @@ import json
 import signal
 import socket
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 
 from tests.cli.commands import Terminal, run
+from tests.support.loopback import listening
 
 STOP = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}
 WAIT = "until the client leaves"
@@ -50,12 +51,10 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def peer():
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as peer:
+    with listening(Handler) as peer:
         peer.names, peer.status, peer.replies, peer.heard = ["only"], 200, [], []
-        peer.url, peer.left = f"http://127.0.0.1:{peer.server_port}", threading.Event()
-        threading.Thread(target=peer.serve_forever, args=(0.01,), daemon=True).start()
+        peer.left = threading.Event()
         yield peer
-        peer.shutdown()
 
 
 def contents(peer):

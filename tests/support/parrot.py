@@ -4,12 +4,11 @@ A scripted server behind the remote backend stands in for the weights.
 """
 
 import json
-import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import transformers
 
+from tests.support.loopback import listening
 from tests.support.models import save_byte_tokenizer, tiny_config
 
 
@@ -100,9 +99,5 @@ class _Parrot(ThreadingHTTPServer):
         pass  # a cancel drops the connection
 
 
-@contextmanager
 def running():
-    with _Parrot(("127.0.0.1", 0), _Handler) as parrot:
-        threading.Thread(target=parrot.serve_forever, args=(0.01,), daemon=True).start()
-        yield parrot
-        parrot.shutdown()
+    return listening(_Handler, _Parrot)

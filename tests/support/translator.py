@@ -2,10 +2,10 @@
 
 import json
 import re
-import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
+from tests.support.loopback import listening
 from tests.support.server import output, tensor
 
 LONGEST_EVENT = 64 * 1024
@@ -73,8 +73,6 @@ class _Handler(BaseHTTPRequestHandler):
 @contextmanager
 def running(server, suffix=""):
     """Gives the URL that stands for the cluster's. Core 2 puts a suffix on a model's name."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as proxy:
+    with listening(_Handler) as proxy:
         proxy.http, proxy.suffix = server.http, suffix
-        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
-        yield f"http://127.0.0.1:{proxy.server_port}"
-        proxy.shutdown()
+        yield proxy.url
