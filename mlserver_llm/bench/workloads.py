@@ -72,4 +72,5 @@ WORKLOADS = {
 
 
 def random_words(source: random.Random, count: int) -> str:
-    return " ".join(source.choices(_WORDS, k=count))
+    # The first word has no space before it, and without one some of ours take two tokens.
+    return " ".join(["the", *source.choices(_WORDS, k=count - 1)])

@@ -1,14 +1,18 @@
 import asyncio
 import json
+import random
 import socket
 
+import pytest
 from click.testing import CliRunner
+from transformers import AutoTokenizer
 
 from benchmarks.workloads import SAMPLING
 from mlserver_llm.bench.client import Timing
 from mlserver_llm.bench.run import connected, send_all
-from mlserver_llm.bench.workloads import WORKLOADS, Call
+from mlserver_llm.bench.workloads import WORKLOADS, Call, random_words
 from mlserver_llm.cli import main
+from tests.support.models import GPT2, SMOL
 
 
 def bench(*arguments):
@@ -57,6 +61,12 @@ def test_each_seed_has_new_words_and_the_same_lengths():
         assert words_a != words_b
         assert (len(words_a), a.new_tokens) == (len(words_b), b.new_tokens)
     assert len({call.messages[0]["content"] for call in WORKLOADS["rag"].calls(1, 30)}) == 1
+
+
+@pytest.mark.parametrize("model", [SMOL, GPT2])
+def test_a_prompt_has_one_token_for_each_word_with_any_seed(model):
+    prompts = [random_words(random.Random(seed), 32) for seed in range(1000)]
+    assert set(map(len, AutoTokenizer.from_pretrained(model)(prompts).input_ids)) == {32}
 
 
 def test_the_time_between_chunks_is_shared_among_their_tokens():
