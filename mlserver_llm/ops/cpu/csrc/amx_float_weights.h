@@ -11,7 +11,7 @@ namespace llm {
 class AmxFloatWeights : public FloatWeights<Paired> {
  public:
   using FloatWeights::FloatWeights;
-  using Registers = Amx;
+  using Workspace = Amx;
   static constexpr int kTileRows = 2 * Amx::kRows;
   static constexpr int tile_vectors(int) { return kPanel / kLanes; }
 

@@ -10,10 +10,20 @@
 //            the sum's bits as a float's: see IntegerInputs::start
 #pragma once
 
+#include "matrix.h"
 #include "neon_dot.h"
 #include "simd.h"
 
 namespace llm {
+
+// Whether Dot<Width> has flip(), which each staged group must pass through.
+#if defined(LLM_AVX2)
+template <int Width>
+constexpr bool kFlips = Width == 8;
+#else
+template <int Width>
+constexpr bool kFlips = false;
+#endif
 
 // A word's codes, or its even or odd ones, each in a field of its own.
 template <int Width, int Step>
@@ -151,27 +161,41 @@ struct Dot<4> {
   }
 };
 
-// Two products of unsigned bytes could overflow 16 bits, so codes are centred on zero, and their
-// signs move to the activations.
+// Two products of unsigned bytes could overflow 16 bits, but not if their signs differ. So flip()
+// gives each pair of activations one of each sign, and add() complements the codes of those that
+// were negated: (255 - code)(-x) = code x - 255 x. It serves Avx2Int8Weights, a whole word at a time.
 template <>
 struct Dot<8> {
   using Value = int8_t;
-  struct Codes { __m256i signs, sizes; };
-  using Sum = __m256i;
-  static constexpr int kStep = 4, kOffset = 128;
+  static constexpr int kOffset = 0;
 
-  static LLM_INLINE Codes unpack(Bits bytes) {
-    const __m256i centred = (__m256i)(bytes ^ 0x80808080);
-    return {centred, _mm256_abs_epi8(centred)};
+  // Puts a mask of the negated ones after the group. The result's lanes add up to what sums will lack.
+  static LLM_INLINE Ints flip(Value* group) {
+    const __m256i given = read<__m256i>(group), plus_minus = _mm256_set1_epi16(int16_t(0xff01));
+    const __m256i flipped = _mm256_sign_epi8(_mm256_abs_epi8(given), plus_minus);
+    const __m256i mask = ~_mm256_cmpeq_epi8(given, flipped);
+    std::memcpy(group, &flipped, kGroup), std::memcpy(group + kGroup, &mask, kGroup);
+    return (Ints)_mm256_madd_epi16(_mm256_maddubs_epi16(mask, given), _mm256_set1_epi16(1));
   }
-  static LLM_INLINE Sum begin(int32_t start) { return _mm256_set1_epi32(start); }
-  static LLM_INLINE void add(Sum& sum, const Codes& codes, const Value* x, int first) {
-    const __m256i four = _mm256_sign_epi8(_mm256_set1_epi32(read<int32_t>(x + first)), codes.signs);
-    const __m256i pairs = _mm256_maddubs_epi16(codes.sizes, four);
-    sum = _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-    __asm__ volatile("" : "+x"(sum));
+
+  template <int Vectors>
+  static LLM_INLINE void add(Ints (&sums)[Vectors], const uint32_t* words, const Value* x, int first) {
+    const __m256i four = _mm256_set1_epi32(read<int32_t>(x + first));
+    const __m256i mask = _mm256_set1_epi32(read<int32_t>(x + kGroup + first));
+    __m256i terms[Vectors];
+    // All vectors take one stage before any takes the next, which spreads best over the units.
+    const auto stage = [](auto& results, auto result) __attribute__((always_inline)) {
+      LLM_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        results[v] = result(v);
+        __asm__ volatile("" : "+x"(results[v]));
+      }
+    };
+    stage(terms, [&](int v) { return read<__m256i>(words + v * kLanes) ^ mask; });
+    stage(terms, [&](int v) { return _mm256_maddubs_epi16(terms[v], four); });
+    stage(terms, [&](int v) { return _mm256_madd_epi16(terms[v], _mm256_set1_epi16(1)); });
+    stage(sums, [&](int v) { return sums[v] + (Ints)terms[v]; });
   }
-  static LLM_INLINE Vec end(Sum sum, int32_t) { return (Vec)sum; }
 };
 
 #elif defined(LLM_NEON_DOT)

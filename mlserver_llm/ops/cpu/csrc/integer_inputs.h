@@ -21,7 +21,7 @@ constexpr int kOutlierVariance = 6, kGroupsPerOutlier = 6;
 // One row's activations for a group.
 template <int Width, bool Zeros>
 struct IntegerInputs {
-  typename Dot<Width>::Value values[kGroup];
+  typename Dot<Width>::Value values[kFlips<Width> ? 2 * kGroup : kGroup];
   // What a sum starts from. It corrects for offsets that all columns share, and it has kRounder's
   // bits, so that the finished sum is a float already: kRounder more than its value.
   int32_t start;
@@ -98,7 +98,11 @@ class RowRounder {
       };
       const auto add = [](Ints a, Ints b) { return (Ints)((Bits)a + (Bits)b); };
       const Bits sums = (Bits)fold_each(round_group, add) - kGroup * rounder;
-      const Bits starts = sums * uint32_t(kShared) + rounder;
+      Bits starts = sums * uint32_t(kShared) + rounder;
+      if constexpr (kFlips<Width>) {
+        const auto flip = [&](int i) { return i < count ? Dot<Width>::flip(to[i * stride].values) : Ints{}; };
+        starts += (Bits)fold_each(flip, add);
+      }
       const Vec scales = (Vec)((Bits)(peaks / 127) & ~3u);
       const Vec negated_rounders = scales * -kRounder, negated_sums = -scales * to_floats((Ints)sums);
       for (int i = 0; i < count; ++i) {

@@ -78,7 +78,7 @@ class IntegerWeights {
     return weights(panel, locate(input, 1, 0), column - column % kLanes)[column % kLanes];
   }
 
- private:
+ protected:
   using D = Dot<Width>;
   static constexpr int kCodesPerWord = 32 / Width, kWords = kGroup / kCodesPerWord;
   static constexpr int kMiddle = 1 << (Width - 1);
@@ -153,8 +153,8 @@ class IntegerWeights {
     }
   }
 
-  template <Fetches Pace, int Rows, int Vectors>
-  static LLM_INLINE void dot(typename D::Sum (&sums)[Rows][Vectors], const Codes& codes, int column,
+  template <Fetches Pace, class Sum, int Rows, int Vectors>
+  static LLM_INLINE void dot(Sum (&sums)[Rows][Vectors], const Codes& codes, int column,
                              const Inputs* inputs, Prefetcher& ahead) {
     LLM_UNROLL
     for (int row = 0; row < Rows; ++row) {
@@ -185,8 +185,8 @@ class IntegerWeights {
     }
   }
 
-  template <int Rows, int Vectors>
-  LLM_INLINE void scale_and_add(Vec (&totals)[Rows][Vectors], typename D::Sum (&sums)[Rows][Vectors],
+  template <class Sum, int Rows, int Vectors>
+  LLM_INLINE void scale_and_add(Vec (&totals)[Rows][Vectors], Sum (&sums)[Rows][Vectors],
                                 const char* section, int column, const Inputs* inputs) const {
     Vec scales[Vectors], zeros[Vectors];
     LLM_UNROLL

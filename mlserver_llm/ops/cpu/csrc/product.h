@@ -65,7 +65,7 @@ class FormatProduct final : public Product {
     tiles = ceil_div(input.rows, kTileRows);
     staging_tasks = tiles + (input.lora ? input.lora->shrink_tasks() : 0);
     blocks_ = ceil_div(tiles, most_tiles);
-    if (!kIsOnAmx && input.rows >= kRowsToHalve) blocks_ = round_up(blocks_, 2);
+    if (!kIsOnAmx<F> && input.rows >= kRowsToHalve) blocks_ = round_up(blocks_, 2);
     tasks = blocks_ * results_.panels();
     staged_bytes = input.rows * row_bytes_;
   }
@@ -99,8 +99,8 @@ class FormatProduct final : public Product {
 
  private:
   using Inputs = typename F::Inputs;
-  using Registers = typename RegistersOf<F>::Type;
-  static constexpr bool kIsOnAmx = !std::is_same_v<Registers, VectorRegisters>;
+  using Workspace = typename WorkspaceOf<F>::Type;
+  static constexpr bool kSumsInRegisters = std::is_same_v<Workspace, NoWorkspace>;
   static constexpr int kTileRows = F::kTileRows;
 
   struct Tile { int first, rows; };
@@ -170,18 +170,18 @@ class FormatProduct final : public Product {
       ahead.turn_at(end, format_.panel_bytes(), next_weights);
     }
 
-    [[maybe_unused]] Registers registers;
+    [[maybe_unused]] Workspace workspace;
     alignas(kCacheLine) float sums[kTileRows][kPanel];
     for (int index = first_tile; index < end_tile; ++index) {
       const Tile next = tile(index);
       const Inputs* const inputs = staged_from(next.first);
       results_.prefetch(panel, next.first, next.rows);
-      if constexpr (!kIsOnAmx) {
+      if constexpr (kSumsInRegisters) {
         with_constant<kTileRows>(next.rows, [&](auto rows) {
           multiply_tile<decltype(rows)::value>(sums, weights, inputs, ahead);
         });
       } else {
-        format_.multiply(registers, sums, next.rows, weights, inputs, ahead);
+        format_.multiply(workspace, sums, next.rows, weights, inputs, ahead);
       }
       if constexpr (kIsInteger<F>) {
         const Outliers list = outliers_of(next);

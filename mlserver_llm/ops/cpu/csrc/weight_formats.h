@@ -4,8 +4,8 @@
 //   panel_bytes  the size of one panel
 //   multiply     sums[row] += inputs[row] x weights, always in the order of the inputs
 //   weight       one value, to look up embeddings
-// Integer formats stage a whole row at once, and keep its outliers apart. A format on AMX names
-// its Registers, and multiplies any number of rows into memory.
+// Integer formats stage a whole row at once, and keep its outliers apart. A format that names a
+// Workspace multiplies any number of rows up to kTileRows, into memory.
 #pragma once
 
 #include "codebook_weights.h"
@@ -15,21 +15,39 @@
 
 #if defined(LLM_AMX)
 #include "amx_float_weights.h"
+#elif defined(LLM_AVX2)
+#include "avx2_int8_weights.h"
 #endif
 
 namespace llm {
 
-struct VectorRegisters {};
+struct NoWorkspace {};
 
 template <class F, class = void>
-struct RegistersOf { using Type = VectorRegisters; };
+struct WorkspaceOf { using Type = NoWorkspace; };
 template <class F>
-struct RegistersOf<F, std::void_t<typename F::Registers>> { using Type = typename F::Registers; };
+struct WorkspaceOf<F, std::void_t<typename F::Workspace>> { using Type = typename F::Workspace; };
 
-template <class F>
+template <class F, class = void>
 constexpr bool kIsInteger = false;
-template <int Width, bool Zeros>
-constexpr bool kIsInteger<IntegerWeights<Width, Zeros>> = true;
+template <class F>
+constexpr bool kIsInteger<F, std::void_t<decltype(&F::most_outliers)>> = true;
+
+#if defined(LLM_AMX)
+template <class F>
+constexpr bool kIsOnAmx = std::is_same_v<F, AmxFloatWeights>;
+#else
+template <class F>
+constexpr bool kIsOnAmx = false;
+#endif
+
+#if defined(LLM_AVX2)
+template <bool Zeros>
+using Int8Weights = Avx2Int8Weights<Zeros>;
+#else
+template <bool Zeros>
+using Int8Weights = IntegerWeights<8, Zeros>;
+#endif
 
 template <class Body>
 void with_weight_format(const Matrix& matrix, Body&& body) {
@@ -42,8 +60,8 @@ void with_weight_format(const Matrix& matrix, Body&& body) {
 #endif
     case kFloat16: return body(FloatWeights<Plain<F16>>(matrix));
     case kInt8:
-      return matrix.has_zeros ? body(IntegerWeights<8, true>(matrix))
-                              : body(IntegerWeights<8, false>(matrix));
+      return matrix.has_zeros ? body(Int8Weights<true>(matrix))
+                              : body(Int8Weights<false>(matrix));
     case kInt4:
       return matrix.has_zeros ? body(IntegerWeights<4, true>(matrix))
                               : body(IntegerWeights<4, false>(matrix));
