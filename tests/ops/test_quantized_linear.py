@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -84,11 +85,11 @@ def test_a_norm_follows_the_reordered_inputs(kernels):
     assert (got - expected).norm() < 0.02 * expected.norm()
 
 
-def test_the_largest_codes_and_inputs_overflow_nothing(kernels, bits):
+def test_the_largest_codes_and_inputs_of_any_signs_overflow_nothing(kernels, bits):
     top, middle = (1 << bits) - 1, 1 << bits - 1
-    codes = torch.tensor([[0] * 64, [top] * 64])
-    arena, weight = Arena(), QuantizedWeight(pack(codes, bits), torch.ones(2, 1), bits, 64, 64)
-    x = torch.tensor([[127.0] * 64, [-127.0] * 64, [0.0] * 64])
+    codes = torch.tensor(list(itertools.product([0, top], repeat=4))).repeat(1, 16)
+    arena, weight = Arena(), QuantizedWeight(pack(codes, bits), torch.ones(16, 1), bits, 64, 64)
+    x = torch.tensor(list(itertools.product([-127.0, 0, 127], repeat=4))).repeat(1, 16)
     got = apply(kernels, pack_matrix(arena, [weight]), x)
     assert got.equal(linear(x, (codes - middle).float()))
 
