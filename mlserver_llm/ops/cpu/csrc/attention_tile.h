@@ -29,10 +29,9 @@ class AttentionTile {
 
   __attribute__((noinline)) void run(float scale, float cap, BlockPrefetcher& shared) {
     BlockPrefetcher ahead = shared;  // in registers
-    for (int position = begin_; position < end_; position += kScoreSpan) {
-      score(position, scale * kLog2E, ahead);
-    }
-    for (int q = 0; cap != 0 && q < Queries; ++q) cap_scores(scores_[q], end_ - begin_, cap * kLog2E);
+    scale_ = scale * kLog2E, cap_ = cap * kLog2E;
+    for (int position = begin_; position < end_; position += kScoreSpan) score(position, ahead);
+    for (int q = 0; cap_ != 0 && q < Queries; ++q) cap_scores(scores_[q], end_ - begin_, cap_);
     softmax();
     int d = 0;
     for (; d + kScoreSpan <= cache_.width; d += kScoreSpan) mix<kAttentionVectors>(d, ahead);
@@ -41,19 +40,22 @@ class AttentionTile {
   }
 
  private:
-  // Adds the even `row` of each vector's plane, and the next if there are two, times the operands.
+  // Adds the first row or two of each vector's plane, times the operands, and moves both on by two.
   template <int Rows, int Vectors, class Plane>
-  static LLM_INLINE void add_rows(Vec (&sums)[Queries][Vectors], const Plane (&planes)[Vectors],
-                                  size_t row, size_t pitch, const Operand* operands, size_t stride) {
+  static LLM_INLINE void add_rows(Vec (&sums)[Queries][Vectors], Plane (&planes)[Vectors],
+                                  size_t pitch, const Operand*& operands, size_t stride) {
     if constexpr (std::is_same_v<Operand, float>) {
       LLM_UNROLL
       for (int i = 0; i < Rows; ++i) {
+        // Two hidden pointers reach all six queries. The compiler would keep an offset for each.
+        const Operand* own[] = {operands + i, operands + i + 3 * stride};
+        if (!__builtin_constant_p(stride)) __asm__("" : "+r"(own[0]), "+r"(own[1]));
         Vec x[Vectors];
         LLM_UNROLL
-        for (int v = 0; v < Vectors; ++v) x[v] = planes[v].load(row / 2 * 2 + i, pitch);
+        for (int v = 0; v < Vectors; ++v) x[v] = planes[v].load(i, pitch);
         LLM_UNROLL
         for (int q = 0; q < Queries; ++q) {
-          const Vec operand = splat(operands[q * stride + row + i]);
+          const Vec operand = splat(own[q / 3][q % 3 * stride]);
           LLM_UNROLL
           for (int v = 0; v < Vectors; ++v) add_product(sums[q][v], operand, x[v]);
         }
@@ -63,35 +65,39 @@ class AttentionTile {
     } else {
       Bits x[Vectors];
       LLM_UNROLL
-      for (int v = 0; v < Vectors; ++v) x[v] = planes[v].pairs(row, pitch);
+      for (int v = 0; v < Vectors; ++v) x[v] = planes[v].pairs(0, pitch);
       LLM_UNROLL
       for (int q = 0; q < Queries; ++q) {
         LLM_UNROLL
         for (int v = 0; v < Vectors; ++v) {
-          add_pair_products(sums[q][v], operands + q * stride + row, x[v]);
+          add_pair_products(sums[q][v], operands + q * stride, x[v]);
         }
       }
     }
+    LLM_UNROLL
+    for (int v = 0; v < Vectors; ++v) planes[v].at += 2 * pitch * Plane::kBits / 8 / sizeof *planes[v].at;
+    operands += 2;
   }
 
   // Past the end, the last vector of keys stands in; softmax() masks what comes of it.
   int clamped(int position) const { return std::min(position, (end_ - 1) / kLanes * kLanes); }
 
-  LLM_INLINE void score(int position, float scale, BlockPrefetcher& ahead) {
+  LLM_INLINE void score(int position, BlockPrefetcher& ahead) {
     typename Cache::Keys keys[kAttentionVectors];
     LLM_UNROLL
     for (int v = 0; v < kAttentionVectors; ++v) keys[v] = cache_.keys(clamped(position + v * kLanes));
     const size_t width = cache_.width;
     Vec sums[Queries][kAttentionVectors] = {};
+    const Operand *queries = queries_, *const end = queries + width;
     _Pragma("GCC unroll 1")
-    for (size_t d = 0; d < width; d += 2) {
+    while (queries < end) {
       ahead.advance(2 * kScoreSpan * Cache::Keys::kBits / 8);
-      add_rows<2>(sums, keys, d, kBlock, queries_, width);
+      add_rows<2>(sums, keys, kBlock, queries, width);
     }
     LLM_UNROLL
     for (int v = 0; v < kAttentionVectors; ++v) {
       const int at = position + v * kLanes;
-      const Vec factor = cache_.key_scales(clamped(at)) * scale;
+      const Vec factor = cache_.key_scales(clamped(at)) * scale_;
       LLM_UNROLL
       for (int q = 0; q < Queries; ++q) store(scores_[q] + at - begin_, sums[q][v] * factor);
     }
@@ -139,14 +145,14 @@ class AttentionTile {
       LLM_UNROLL
       for (int v = 0; v < Vectors; ++v) values[v] = {cache_.values(block).at + d + v * kLanes};
       const Operand* weights = weights_[0] + block - begin_;
-      const size_t rows = std::min(kBlock, end_ - block);
-      size_t row = 0;
+      const int rows = std::min(kBlock, end_ - block);
+      const Operand* const last = weights + rows - 1;
       _Pragma("GCC unroll 1")
-      for (; row + 2 <= rows; row += 2) {
+      while (weights < last) {
         ahead.advance(2 * Vectors * kLanes * Cache::Values::kBits / 8);
-        add_rows<2>(sums, values, row, width, weights, kScoreStride);
+        add_rows<2>(sums, values, width, weights, kScoreStride);
       }
-      if (row < rows) add_rows<1>(sums, values, row, width, weights, kScoreStride);
+      if (weights == last) add_rows<1>(sums, values, width, weights, kScoreStride);
     }
     LLM_UNROLL
     for (int q = 0; q < Queries; ++q) {
@@ -160,6 +166,7 @@ class AttentionTile {
   const Positions* const seen_;
   const Mixes out_;
   const int begin_, end_;
+  float scale_, cap_;  // as arguments, they would each take a register from the sums
   alignas(kCacheLine) float scores_[Queries][kScoreStride];
   alignas(kCacheLine) Operand weights_[Queries][kScoreStride];
 };

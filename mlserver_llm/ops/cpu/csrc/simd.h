@@ -129,9 +129,11 @@ LLM_INLINE void keep_in_order([[maybe_unused]] Vec& x) {
 }
 
 LLM_INLINE void add_product(Vec& sum, Vec a, Vec b) {
-  sum = fma(a, b, sum);
 #if defined(LLM_AVX2)
-  keep_in_order(sum);  // a full tile leaves no register for the compiler's shuffling
+  // As assembly: a full tile leaves no register for the compiler's shuffling of its sums.
+  __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum = fma(a, b, sum);
 #endif
 }
 
@@ -168,6 +170,14 @@ LLM_INLINE void store(Bf16* to, Vec x) {
 
 // Each lane of `pairs` holds two bfloat16 values, the first in its low half.
 LLM_INLINE Vec half_of(Bits pairs, bool second) {
+#if defined(LLM_AVX2)
+  // The mask stays in memory, since a full tile has no register for it.
+  static constexpr Bits kHigh = Bits{} + 0xffff0000;
+  if (second) {
+    __asm__("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHigh));
+    return (Vec)pairs;
+  }
+#endif
   return (Vec)(second ? pairs & 0xffff0000 : pairs << 16);
 }
 
