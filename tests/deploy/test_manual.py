@@ -18,7 +18,8 @@ from tests.support import translator
 from tests.support.server import serving, wait_until
 
 DEPLOYMENT = (CHECKOUT / "docs/deployment.md").read_text()
-MIGRATING = (CHECKOUT / "docs/migrating.md").read_text()
+# The part on vLLM names a model that is too large to run here. tests/cli checks its flags.
+MIGRATING, _ = (CHECKOUT / "docs/migrating.md").read_text().split("\n## Moving from vLLM")
 needs_curl = pytest.mark.skipif(not shutil.which("curl"), reason="there is no curl")
 
 
