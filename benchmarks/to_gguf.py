@@ -25,7 +25,7 @@ def write_gguf(model: str, target: Path) -> None:
     out.add_head_count(heads)
     out.add_head_count_kv(kv_heads)
     out.add_rope_dimension_count(config["hidden_size"] // heads)
-    out.add_rope_freq_base(config["rope_theta"])
+    out.add_rope_freq_base(config.get("rope_parameters", config)["rope_theta"])
     out.add_layer_norm_rms_eps(config["rms_norm_eps"])
     _add_tokenizer(out, checkpoint)
 
