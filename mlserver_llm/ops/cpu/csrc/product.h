@@ -22,7 +22,8 @@ constexpr int kRowBlockBytes = 512 << 10;
 #endif
 // From here on, reading the weights twice costs less than passing every row to every core.
 constexpr int kRowsToHalve = 128;
-constexpr int kStreamAheadBytes = 4 << 10, kRowAheadBytes = 2 << 10;
+// On a Zen 3, one stream is 4% to 8% faster with the shorter lead.
+constexpr int kStreamAheadBytes = kLanes == 8 ? 1280 : 4 << 10, kRowAheadBytes = 2 << 10;
 
 // Rows of floats, normalised on the way in if `norm` is given.
 struct LinearInput {
