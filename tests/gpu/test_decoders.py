@@ -55,7 +55,7 @@ def test_the_decoder_quantizes_its_cache_as_the_reference_does(tmp_path, kv):
     assert relative_error(got, expected) < relative_error(expected, exact) / 4
 
 
-@pytest.mark.parametrize("name", ["gemma2", "gpt-oss", "gpt2"])
+@pytest.mark.parametrize("name", ["gemma2-gelu", "gpt-oss-partial-rope", "gpt2"])
 def test_a_hooked_models_logits_match_transformers(tmp_path, name):
     plain = save_tiny(tmp_path, HOOKED[name]())
     hooked = HookedModel(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE))
