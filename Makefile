@@ -15,7 +15,7 @@ SUPPORTED := import ensurepip, sys; sys.exit(not (3, 10) <= sys.version_info[:2]
 
 .PHONY: serve test lint format clean bench bench-constraints bench-formats bench-frontend bench-memory bench-vllm
 .PHONY: test-backend test-evaluators test-install test-quantized test-slow test-transformers-4 soak
-.PHONY: bench-host bench-speculation-cost bench-embeddings gpu-report bench-dtypes test-arm test-embeddings
+.PHONY: bench-host bench-steps bench-speculation-cost bench-embeddings gpu-report bench-dtypes test-arm test-embeddings
 .PHONY: bench-arithmetic bench-adapters bench-bandwidth bench-gpu bench-packed bench-speculation bench-stalls test-agents test-gpu test-triton
 
 serve: $(VENV)/installed
@@ -84,6 +84,10 @@ bench: $(VENV)/installed-dev
 
 bench-arithmetic: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.arithmetic $(ARGS)
+
+bench-steps: $(VENV)/installed-dev
+	@test -n "$(AGAINST)" || { echo "Usage: make bench-steps AGAINST=<another checkout, with its kernels built>" >&2; exit 2; }
+	$(BIN)/python -m benchmarks.steps "$(AGAINST)" $(ARGS)
 
 bench-bandwidth: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.bandwidth $(ARGS)

@@ -120,7 +120,8 @@ def race(
         settings = {"model": model, "quantization": quantization}
         contestants: dict[str, Start] = {_OURS: partial(servers.ours, settings)}
         if against:
-            contestants[_EARLIER] = _start_checkout(against, settings)
+            own, path = settings | servers.speculation_off(against), {"PYTHONPATH": str(against)}
+            contestants[_EARLIER] = partial(servers.ours, own, variables=path)
         if "://" in peer:
             contestants["peer, build unchecked"] = lambda: nullcontext(servers.Server(peer))
         else:
@@ -143,17 +144,6 @@ def race(
         content = {"model": title, **setup, "peer_format": kind, "scores": scores(history)}
         content["rounds"] = {name: list(map(asdict, done)) for name, done in history.items()}
         report.write_text(json.dumps(content, indent=2))
-
-
-def _start_checkout(checkout: Path, settings: dict[str, str]) -> Start:
-    if not any(checkout.glob("mlserver_llm/**/_cpu_portable*.so")):
-        raise click.ClickException(f"{checkout} has no kernels. Run `make lint` there first.")
-    # One that speculates only when asked refuses `false`.
-    schema = json.loads((checkout / "docs/model-settings.schema.json").read_text())
-    setting = schema["$defs"]["ModelSettings"]["properties"]["speculative"]
-    off = False if "anyOf" in setting else None
-    variables = {"PYTHONPATH": str(checkout)}
-    return partial(servers.ours, settings | {"speculative": off}, variables=variables)
 
 
 def _random_model(shape: str, folder: Path) -> str:

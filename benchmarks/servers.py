@@ -66,6 +66,16 @@ def ours(
             yield replace(started, metrics_url=f"http://127.0.0.1:{metrics}/metrics")
 
 
+def speculation_off(checkout: Path) -> dict[str, Any]:
+    """The settings that turn it off in another checkout, whose kernels must have been built."""
+    if not any(checkout.glob("mlserver_llm/**/_cpu_portable*.so")):
+        raise click.ClickException(f"{checkout} has no kernels. Run `make lint` there first.")
+    # One that speculates only when asked refuses `false`.
+    schema = json.loads((checkout / "docs/model-settings.schema.json").read_text())
+    setting = schema["$defs"]["ModelSettings"]["properties"]["speculative"]
+    return {"speculative": False if "anyOf" in setting else None}
+
+
 @contextmanager
 def peer(command: list[str]) -> Iterator[Server]:
     """A server that takes `--host` and `--port`, and answers at /health."""

@@ -1,0 +1,1 @@
+"""Two checkouts' engines, timed step by step in turns."""
