@@ -1,7 +1,7 @@
 """Holds a model's jobs, and hands the engine as many as it has places for.
 
 When an engine dies, its jobs resume in the next. A job that has been in several crashes is a
-suspect, and runs alone. It fails only if the engine then dies again.
+suspect, and runs alone. It fails only if the engine dies twice at the same place with it alone.
 """
 
 import itertools
@@ -52,7 +52,7 @@ class Dispatcher:
             blame = f"This request made the engine fail, also when it ran alone. {cause}"
             self._finish(self._isolated, EngineError(blame))
         for in_flight in reversed(self.submitted.values()):
-            in_flight.note_crash()
+            in_flight.note_crash(was_alone=len(self.submitted) == 1)
             if in_flight.is_suspect:
                 self._suspects.append(in_flight)
             else:

@@ -25,9 +25,10 @@ class InFlightJob:
     """
 
     __slots__ = (
-        "_arrived", "_count", "_count_at_crash", "_crashes", "_gaps", "_last_token", "_on_change",
-        "_rescored", "_scored", "_stats", "_steady_cached", "_submitted", "_texts", "_to_repeat",
-        "_tokens", "engine_id", "events", "failure", "job", "new_tokens", "timeout",
+        "_arrived", "_count", "_count_at_crash", "_crashed_alone", "_crashes", "_gaps",
+        "_last_token", "_on_change", "_rescored", "_scored", "_stats", "_steady_cached",
+        "_submitted", "_texts", "_to_repeat", "_tokens", "engine_id", "events", "failure", "job",
+        "new_tokens", "timeout",
     )  # fmt: skip
 
     def __init__(self, job: Job, stats: RequestStats, on_change: Callable[[], object]) -> None:
@@ -40,6 +41,7 @@ class InFlightJob:
         self.timeout: asyncio.TimerHandle | None = None
         self.engine_id = 0
         self._crashes = 0  # engines that died with it since it last made progress
+        self._crashed_alone = False  # the last of them had no other job
         self._stats, self._gaps, self._on_change = stats, stats.token_gaps, on_change
         self._tokens: list[int] = []
         self._texts: list[str] = []  # from a server that gives no ids
@@ -57,12 +59,16 @@ class InFlightJob:
 
     @property
     def is_to_blame(self) -> bool:
-        """Whether to fail this suspect, now that the engine has died with it running alone."""
-        return self._count == self._count_at_crash or self._crashes >= _MOST_CRASHES
+        """Whether to fail this suspect, now that the engine has died with it running alone.
 
-    def note_crash(self) -> None:
+        Once is no proof. Suspects take turns, so a kill from outside always finds one of them.
+        """
+        has_repeated = self._crashed_alone and self._count == self._count_at_crash
+        return has_repeated or self._crashes >= _MOST_CRASHES
+
+    def note_crash(self, was_alone: bool) -> None:
         self._crashes += 1
-        self._count_at_crash = self._count
+        self._count_at_crash, self._crashed_alone = self._count, was_alone
 
     def next_job(self, limits: Capabilities, encode: Encode) -> Job | None:
         """Returns the job that resumes from the tokens so far; `None` if it is complete."""

@@ -129,9 +129,9 @@ def test_nothing_is_lost_or_repeated_through_deaths_and_cancels(seed, gives_text
             left.add(in_flight)
         rig.step(rng.randrange(4))
         if number % 25 == 24:
-            for _ in range(rng.randint(1, 2)):
+            for _ in range(rng.randint(1, 3)):
                 rig.die()
-            rig.step(150)  # or a third in a row might find a suspect alone
+            rig.step(150)  # or a fourth in a row might find the same suspect alone again
     rig.finish()
     assert len(rig.deaths) >= 8
     assert not rig.running
@@ -147,7 +147,28 @@ def test_only_the_request_that_kills_the_engine_alone_is_failed(place):
     open_jobs = [rig.add([POISON if number == place else number]) for number in range(10)]
     rig.finish()
     assert "ran alone. It died." in str(open_jobs.pop(place).failure)
-    assert rig.deaths == [4, 4, 1]
+    assert rig.deaths == [4, 4, 1, 1]
+    assert [reply(in_flight) for in_flight in open_jobs] == [undisturbed(t.job) for t in open_jobs]
+
+
+def test_a_request_that_never_had_company_is_failed_after_three_deaths():
+    rig = Rig(kills=lambda running: bool(running))
+    in_flight = rig.add([POISON])
+    rig.finish()
+    assert "ran alone" in str(in_flight.failure)
+    assert rig.deaths == [1, 1, 1]
+
+
+def test_kills_from_outside_that_find_each_suspect_alone_fail_none():
+    rig = Rig()
+    open_jobs = [rig.add([number]) for number in range(4)]
+    rig.die()
+    rig.die()
+    for _ in open_jobs:
+        rig.die()  # before this suspect's first token
+        rig.step(8)
+    rig.finish()
+    assert rig.deaths == [4, 4, 1, 1, 1, 1]
     assert [reply(in_flight) for in_flight in open_jobs] == [undisturbed(t.job) for t in open_jobs]
 
 
