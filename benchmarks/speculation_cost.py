@@ -142,10 +142,8 @@ def speculation_cost(
 
     def encode(text: str) -> list[int]:
         chat = [{"role": "user", "content": text}]
-        prompt: Any = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, tokenize=False
-        )
-        return list(tokenizer.encode(prompt))
+        encoded: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
+        return list(encoded["input_ids"])
 
     click.echo(f"{shape or _MODEL}, quantization={quantization}, median of {rounds}\n")
     click.echo("| Case | Tokens/s off | Speed on | Guesses accepted |\n" + "|---" * 4 + "|")

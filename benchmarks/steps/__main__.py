@@ -65,10 +65,8 @@ def main(other: Path, quantization: str, rounds: int, names: tuple[str, ...]) ->
     settings = {"model": MODEL, "device": "cpu", "quantization": kind}
 
     def encode(messages: list[dict[str, str]]) -> list[int]:
-        text: Any = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False
-        )
-        return list(tokenizer.encode(text))
+        encoded: Any = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
+        return list(encoded["input_ids"])
 
     template_tokens = len(encode([{"role": "user", "content": ""}]))
     with _started(_THIS_CHECKOUT, settings) as ours, _started(other, settings) as theirs:

@@ -48,6 +48,7 @@ class AttentionTile {
       LLM_UNROLL
       for (int i = 0; i < Rows; ++i) {
         // Two hidden pointers reach all six queries. The compiler would keep an offset for each.
+        static_assert(Queries <= 6);
         const Operand* own[] = {operands + i, operands + i + 3 * stride};
         if (!__builtin_constant_p(stride)) __asm__("" : "+r"(own[0]), "+r"(own[1]));
         Vec x[Vectors];

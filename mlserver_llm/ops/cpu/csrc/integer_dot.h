@@ -8,6 +8,7 @@
 //   begin, add, end  a sum of at most one group's products, on top of `start`. add() takes a
 //            group's activations, and the place of the first that it multiplies. end() gives
 //            the sum's bits as a float's: see IntegerInputs::start
+// On AVX2, Dot<8> has only Value and kOffset of these: see its own comment.
 #pragma once
 
 #include "matrix.h"
