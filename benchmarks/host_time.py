@@ -7,6 +7,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import product
 from typing import Any, cast
 from unittest import mock
 
@@ -42,18 +43,22 @@ class _NullModel:
 @click.command()
 @click.option("--streams", "counts", type=click.IntRange(1, 1024), multiple=True)
 @click.option("--context", default=1024, show_default=True, type=click.IntRange(min=1))
-def host_time(counts: tuple[int, ...], context: int) -> None:
+@click.option("--rounds", default=5, show_default=True, type=click.IntRange(min=1))
+def host_time(counts: tuple[int, ...], context: int, rounds: int) -> None:
     """At 1, 16, 64 and 256 streams, unless some counts are given."""
     torch.set_num_threads(1)
-    click.echo(f"Milliseconds of CPU for a step, after {context} tokens, median of {_STEPS}\n")
+    click.echo(f"Milliseconds of CPU for a step, after {context} tokens, median of {rounds}\n")
     click.echo(f"| Streams | Options | Step | Schedule | {' | '.join(_PARTS.values())} |")
     click.echo("|---" * 7 + "|")
-    for streams in counts or (1, 16, 64, 256):
-        for name, options in _OPTIONS.items():
-            with mock.patch.object(logprobs, "sample", device.sample):
-                step, *parts = _measure(streams, context, options)
-            cells = (f"{1000 * seconds:.2f}" for seconds in (step, step - sum(parts), *parts))
-            click.echo(f"| {streams} | {name} | {' | '.join(cells)} |")
+    runs: dict[tuple[int, str], list[list[float]]] = defaultdict(list)
+    # A case's rounds lie far apart, since a machine can be slow for seconds on end.
+    for _, streams, name in product(range(rounds), counts or (1, 16, 64, 256), _OPTIONS):
+        with mock.patch.object(logprobs, "sample", device.sample):
+            runs[streams, name].append(_measure(streams, context, _OPTIONS[name]))
+    for (streams, name), measured in runs.items():
+        step, *parts = sorted(measured)[len(measured) // 2]
+        cells = (f"{1000 * seconds:.2f}" for seconds in (step, step - sum(parts), *parts))
+        click.echo(f"| {streams} | {name} | {' | '.join(cells)} |")
 
 
 def _measure(streams: int, context: int, options: dict[str, Any]) -> list[float]:
