@@ -65,7 +65,7 @@ def test_codebooks(kernels, x86, case, rounds_inputs):
 
 def test_the_largest_values_overflow_nothing_and_a_nan_is_not_hidden(kernels):
     for bits in (4, 8):
-        integer_tests.test_the_largest_codes_and_inputs_overflow_nothing(kernels, bits)
+        integer_tests.test_the_largest_codes_and_inputs_of_any_signs_overflow_nothing(kernels, bits)
     integer_tests.test_an_outlier_harms_only_its_own_group_and_a_nan_is_not_hidden(kernels)
     codebook_tests.test_the_largest_codes_and_inputs_overflow_nothing_and_a_nan_is_not_hidden(
         kernels
