@@ -17,6 +17,8 @@ def test_weights_equal_gptqmodels_and_the_model_answers(name, tmp_path):
     assert len(dequantized_layers(folder)) == 30 * 7
     write_settings(tmp_path / "m", {"model": str(folder)})
     with serving(tmp_path / "m", tmp_path, ["m"]) as server:
-        reply = server.infer("m", chat("What is the capital of France?", max_tokens=30))
+        # gptqmodel writes `do_sample` into the checkpoint, so the default reply is a random one.
+        question = chat("What is the capital of France?", max_tokens=30, temperature=0)
+        reply = server.infer("m", question)
         assert "Paris" in output(reply)[0]
         assert "runner=tuned" in server.log and "isa=none" not in server.log
