@@ -56,7 +56,7 @@ def host_time(counts: tuple[int, ...], context: int, rounds: int) -> None:
         with mock.patch.object(logprobs, "sample", device.sample):
             runs[streams, name].append(_measure(streams, context, _OPTIONS[name]))
     for (streams, name), measured in runs.items():
-        step, *parts = sorted(measured)[len(measured) // 2]
+        step, *parts = statistics.median_high(measured)
         cells = (f"{1000 * seconds:.2f}" for seconds in (step, step - sum(parts), *parts))
         click.echo(f"| {streams} | {name} | {' | '.join(cells)} |")
 

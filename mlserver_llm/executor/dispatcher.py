@@ -1,7 +1,7 @@
 """Holds a model's jobs, and hands the engine as many as it has places for.
 
 When an engine dies, its jobs resume in the next. A job that has been in several crashes is a
-suspect, and runs alone. It fails only if the engine dies twice at the same place with it alone.
+suspect, and runs alone. It fails only if the engine goes on dying with it alone.
 """
 
 import itertools
